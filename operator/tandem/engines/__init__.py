@@ -1,0 +1,1 @@
+"""All that is known of each engine, one folder apiece. Empty, so that a sidecar can import `wire` alone."""

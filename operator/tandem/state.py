@@ -1,0 +1,109 @@
+"""What the operator, routers and sidecars tell each other: `/state` and the settings file.
+
+Releases meet each other in a running cluster, so these formats only ever gain fields. Every field has a
+default, unknown ones are ignored, and words such as `phase` are open strings.
+"""
+
+from typing import Final
+
+from msgspec import Struct, field
+
+FORMAT_VERSION: Final = 1
+
+INFERENCE_PORT: Final = 8000
+ADMIN_PORT: Final = INFERENCE_PORT + 1
+ENGINE_PORT: Final = 8200
+
+# Files in the directory that a sidecar shares with its engine.
+RESTART_MARKER: Final = "restart"
+DRAIN_MARKER: Final = "drain"
+
+
+class Phase:
+    STARTING: Final = "starting"  # no token yet from this run of the engine
+    READY: Final = "ready"
+    STALLED: Final = "stalled"
+    DRAINING: Final = "draining"
+
+
+class Verdict:
+    TRYING: Final = "trying"
+    PROVEN: Final = "proven"
+    BROKEN: Final = "broken"
+
+
+class Pair(Struct, rename="camel", frozen=True):
+    """What a decode engine knows of its KV path from one run of one prefill engine."""
+
+    prefill: str = ""  # the pod's name
+    boot: str = ""
+    verdict: str = Verdict.TRYING
+    detail: str = ""
+    # What the last proof moved; 0 where the engine does not count it.
+    tokens: int = 0
+    bytes: int = 0
+    seconds: float = 0.0
+
+
+class MemberState(Struct, rename="camel", frozen=True):
+    """A sidecar's `/state`."""
+
+    version: int = FORMAT_VERSION
+    service: str = ""  # the InferenceService's UID
+    pod: str = ""
+    role: str = "decode"
+    engine: str = ""
+    kv_key: str = ""
+    revision: str = ""
+    boot: str = ""  # new for each run of the engine
+    phase: str = Phase.STARTING
+    detail: str = ""  # why it is not ready, in the engine's own words where it gave any
+    restarts: int = 0  # how many this sidecar has asked for
+    restart_cause: str = ""  # of the latest
+    inflight: int = 0
+    running: int = 0
+    waiting: int = 0
+    kv_usage: float = 0.0
+    queued_tokens: int = 0  # an estimate of the prompt tokens that a prefill engine has yet to compute
+    offloaded_bytes: int = 0  # stored in the offload tier during this run
+    pairs: tuple[Pair, ...] = ()
+
+
+class MemberView(Struct, rename="camel", frozen=True):
+    """One member as a router sees it. While it is unreachable, `state` is the last one read."""
+
+    address: str = ""
+    reachable: bool = False
+    state: MemberState = field(default_factory=MemberState)
+
+
+class RouterState(Struct, rename="camel", frozen=True):
+    """A router's `/state`."""
+
+    version: int = FORMAT_VERSION
+    service: str = ""
+    pod: str = ""
+    draining: bool = False
+    inflight: int = 0
+    held: int = 0  # requests that wait for a usable member
+    members: tuple[MemberView, ...] = ()
+
+
+class PoolSettings(Struct, rename="camel", frozen=True):
+    max_queue: int = 256
+
+
+class Settings(Struct, rename="camel", frozen=True):
+    """What sidecars and routers re-read while they run. Times are seconds and sizes are bytes."""
+
+    version: int = FORMAT_VERSION
+    startup_timeout: float = 1800.0
+    stall_timeout: float = 30.0
+    restart_after: float = 150.0  # 0: never
+    drain_timeout: float = 300.0
+    request_timeout: float = 3600.0
+    max_request_size: int = 32 << 20
+    policy: str = "prefix"
+    min_prompt_tokens: int = 0
+    prefill: PoolSettings = field(default_factory=PoolSettings)
+    decode: PoolSettings = field(default_factory=PoolSettings)
