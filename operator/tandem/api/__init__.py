@@ -1,0 +1,1 @@
+"""The InferenceService resource. The CRD and its reference page are generated from these models."""

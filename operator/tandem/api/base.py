@@ -1,0 +1,65 @@
+"""The base of every model, and the kinds of value that several fields share."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
+from pydantic.alias_generators import to_camel
+
+from tandem.api import units
+
+MAX_INT32 = 2**31 - 1
+
+
+class Model(BaseModel):
+    """As strict as the API server: no value is converted, and null means absent."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        extra="forbid",
+        frozen=True,
+        strict=True,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+
+
+def cel(rule: str, message: str, field_path: str | None = None) -> dict[str, Any]:
+    """A rule for the API server, as `json_schema_extra`. Each has a twin in rules.py, for use offline."""
+    entry = {"rule": rule, "message": message} | ({"fieldPath": field_path} if field_path else {})
+    return {"x-kubernetes-validations": [entry]}
+
+
+def _int_or_string(title: str, pattern: str, advice: str) -> tuple[PlainValidator, WithJsonSchema]:
+    def validate(value: object) -> object:
+        if type(value) is int and 0 <= value < 2**63:
+            return value
+        if isinstance(value, str) and re.fullmatch(pattern, value):
+            return value
+        raise ValueError(advice)
+
+    schema = {"x-kubernetes-int-or-string": True, "pattern": pattern, "minimum": 0, "x-kind": title}
+    return PlainValidator(validate), WithJsonSchema(schema)
+
+
+_duration = _int_or_string("duration", units.DURATION, "write a duration such as 30s, 5m or 1h30m")
+_quantity = _int_or_string(
+    "quantity", units.QUANTITY, 'write a quantity such as 2, 500m or 16Gi, with a fraction in quotes ("0.5")'
+)
+Duration = Annotated[int | str, _duration[0], _duration[1]]
+Quantity = Annotated[int | str, _quantity[0], _quantity[1]]
+
+SUBDOMAIN = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"
+KEY_NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+
+ObjectName = Annotated[str, Field(max_length=253, pattern=f"^{SUBDOMAIN}$")]
+DataKey = Annotated[str, Field(max_length=253, pattern=r"^[-._a-zA-Z0-9]+$")]
+Word = Annotated[str, Field(max_length=128, pattern=r"^[A-Za-z0-9][-A-Za-z0-9_.]*$")]
+Count = Annotated[int, Field(ge=0, le=MAX_INT32)]
+Positive = Annotated[int, Field(ge=1, le=MAX_INT32)]
+Opaque = dict[str, Any]

@@ -1,0 +1,19 @@
+"""What is wrong with a resource, where, and what to do about it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Fault:
+    path: str  # such as spec.decode.args[2]
+    reason: str
+    fix: str
+    severity: Literal["error", "warning"] = "error"
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.reason}; {self.fix}"
+
+
+def warning(path: str, reason: str, fix: str) -> Fault:
+    return Fault(path, reason, fix, "warning")

@@ -1,0 +1,79 @@
+"""The names and labels of the resource and of all that is made from it. Running pods depend on them."""
+
+import hashlib
+from typing import Final, Literal
+
+GROUP: Final = "serving.tandem.dev"
+VERSION: Final = "v1alpha1"
+API_VERSION: Final = f"{GROUP}/{VERSION}"
+KIND: Final = "InferenceService"
+PLURAL: Final = "inferenceservices"
+SHORT_NAME: Final = "tdm"
+
+Role = Literal["prefill", "decode"]
+ROLES: Final[tuple[Role, ...]] = ("prefill", "decode")
+
+MANAGED_BY: Final = "app.kubernetes.io/managed-by"
+MANAGER: Final = "tandem"
+MANAGED: Final = f"{MANAGED_BY}={MANAGER}"
+SERVICE_LABEL: Final = "tandem.dev/service"
+ROLE_LABEL: Final = "tandem.dev/role"
+REVISION_LABEL: Final = "tandem.dev/revision"
+KV_KEY_LABEL: Final = "tandem.dev/kv-key"
+MEMBER_LABEL: Final = "tandem.dev/member"  # on the engine pods that take requests
+
+RESTART_ANNOTATION: Final = "tandem.dev/restart"
+
+ENGINE: Final = "engine"
+SIDECAR: Final = "sidecar"
+ROUTER: Final = "router"
+
+MAX_NAME: Final = 55  # so that NAME-prefill and NAME-members are DNS labels
+NAME_PATTERN: Final = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
+_MAX_WORKLOAD: Final = 46  # a pod's name adds 17 characters, and is cut at 63
+
+
+def router(name: str) -> str:
+    return f"{name}-router"
+
+
+def members(name: str) -> str:
+    return f"{name}-members"
+
+
+def settings(name: str) -> str:
+    return f"{name}-settings"
+
+
+def network_policy(name: str) -> str:
+    return f"{name}-engines"
+
+
+def pool_service(name: str, role: str) -> str:
+    return f"{name}-{role}"
+
+
+def workload(name: str, role: str, revision: str) -> str:
+    """NAME-POOL-REVISION. A long NAME is cut and given a hash, so pods' names keep the rest."""
+    suffix = f"-{role}-{revision}"
+    room = _MAX_WORKLOAD - len(suffix)
+    if len(name) > room:
+        digest = hashlib.sha256(name.encode()).hexdigest()[:6]
+        name = f"{name[: room - 7].rstrip('-')}-{digest}"
+    return name + suffix
+
+
+def host(service: str, namespace: str) -> str:
+    return f"{service}.{namespace}.svc"
+
+
+def url(name: str, namespace: str, port: int) -> str:
+    return f"http://{host(name, namespace)}:{port}"
+
+
+def selector(name: str, role: str) -> str:
+    return f"{SERVICE_LABEL}={name},{ROLE_LABEL}={role}"
+
+
+def restart_annotation(role: Role) -> str:
+    return f"{RESTART_ANNOTATION}-{role}"

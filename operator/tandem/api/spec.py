@@ -1,0 +1,227 @@
+"""The resource's `spec`.
+
+A default is part of the contract: revision hashes leave out default values, so none may ever change.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field
+
+from tandem.api.base import (
+    KEY_NAME,
+    SUBDOMAIN,
+    Count,
+    DataKey,
+    Duration,
+    Model,
+    ObjectName,
+    Opaque,
+    Positive,
+    Quantity,
+    Word,
+    cel,
+)
+from tandem.api.core import EnvFrom, EnvVar, Reference, Resources
+
+_REPOSITORY = r"[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)?"
+URI = rf"^(hf://{_REPOSITORY}|pvc://{SUBDOMAIN}(/[^\x00-\x1f]*)?|file:///[^\x00-\x1f]+)$"
+
+# Text that follows a flag on a command line, and so must not look like one.
+Value = Annotated[str, Field(max_length=1024, pattern=r"^[^-\x00-\x1f][^\x00-\x1f]*$")]
+Vendor = Literal["nvidia", "amd", "intel", "none"]
+
+
+class TokenSecret(Model):
+    name: ObjectName
+    """A Secret in the service's namespace."""
+    key: DataKey = "HF_TOKEN"
+    """The key that holds the token."""
+
+
+class ModelSpec(Model):
+    model_config = ConfigDict(
+        json_schema_extra=cel(
+            "self.uri.startsWith('hf://') || !has(self.revision)",
+            "only an hf:// model has revisions; remove the field",
+            ".revision",
+        )
+    )
+
+    uri: Annotated[str, Field(max_length=1024, pattern=URI)]
+    """hf://org/name, pvc://claim/path, or file:///path (in the image, or mounted by podTemplate)."""
+    revision: Value | None = None
+    """A commit, tag or branch of an hf:// model (vLLM). Pin it, so that all pods load the same weights."""
+    file: Value | None = None
+    """The GGUF file within the repository or folder (llama.cpp)."""
+    name: Value | None = None
+    """What clients send as "model". Default: org/name for hf://, else the resource's name."""
+    token_secret: TokenSecret | None = None
+    """The Hugging Face token for a gated or private model."""
+    max_length: Positive | None = None
+    """Tokens per request, prompt and answer together. Default: the model's for vLLM, 4096 for llama.cpp."""
+    dtype: Word | None = None
+    """The type of weights and activations, such as bfloat16 (vLLM)."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model (vLLM)."""
+
+
+class EngineSpec(Model):
+    type: Literal["vllm", "llamacpp"] = "vllm"
+    """The inference server."""
+    version: Word | None = None
+    """Chooses flags and the default image: "0.33.0" for vLLM, "b9222" for llama.cpp. Default: the image's
+    tag; with no image, this release's default, which the service then keeps."""
+    image: Annotated[str, Field(max_length=512, pattern=r"^[^\s]+$")] | None = None
+    """Default: the makers' image for type, version and gpu.vendor."""
+    command: list[str] = Field(default_factory=list)
+    """Replaces the program (`vllm serve`, or the image's entrypoint), not the rendered arguments."""
+    args: list[str] = Field(default_factory=list)
+    """More flags, passed on as they are. A flag that a field or Tandem owns is refused."""
+    env: list[EnvVar] = Field(default_factory=list)
+    """Variables of the engine. They win over derived ones."""
+    env_from: list[EnvFrom] = Field(default_factory=list)
+    """ConfigMaps and Secrets whose keys become variables of the engine."""
+
+
+class Transfer(Model):
+    connector: Literal["nixl"] = "nixl"
+    """What moves the KV blocks."""
+    min_prompt_tokens: Count = 0
+    """A prompt with fewer uncached tokens than this is computed on decode."""
+    lease: Duration = "30s"
+    """How long prefill holds a prompt's blocks for decode to fetch, in whole seconds."""
+    extra: Opaque = Field(default_factory=dict)
+    """Merged into the connector's own settings (kv_connector_extra_config in vLLM)."""
+
+
+class Kv(Model):
+    dtype: Word | None = None
+    """The cache's type, such as fp8 (vLLM) or q8_0 (llama.cpp)."""
+    block_size: Positive | None = None
+    """Tokens per block (vLLM)."""
+    prefix_caching: bool | None = None
+    """Reuse the cache of earlier prompts that begin alike. Default: the engine's."""
+    transfer: Transfer | None = None
+    """How the cache moves from prefill to decode. Needs prefill, which works without it."""
+
+
+class Gpu(Model):
+    vendor: Vendor | None = None
+    """Chooses the default image and resource; none runs on the CPU. Default: nvidia."""
+    resource: Annotated[str, Field(max_length=317, pattern=f"^{SUBDOMAIN}/{KEY_NAME}$")] | None = None
+    """The resource to ask for, whose taint is tolerated. Default: nvidia.com/gpu, amd.com/gpu or
+    gpu.intel.com/i915."""
+    count: Positive | None = None
+    """GPUs per pod. Default: 1."""
+    memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The share of a GPU's memory that the engine takes (vLLM)."""
+
+
+class Batching(Model):
+    max_sequences: Positive | None = None
+    """Requests that one replica runs at once. Default: vLLM's own; 4 for llama.cpp."""
+    max_tokens: Positive | None = None
+    """Tokens per step. Default: the engine's; 256 for llama.cpp on a CPU."""
+    chunked_prefill: bool | None = None
+    """Split a long prompt over several steps. Default: the engine's. llama.cpp always does."""
+    max_queue: Count = 256
+    """Waiting requests per replica, beyond which the answer is 429."""
+
+
+class Pool(Model):
+    replicas: Count = 1
+    """Engines in the pool."""
+    resources: Resources = Field(default_factory=Resources)
+    """Requests and limits of the engine container. GPUs come from gpu."""
+    shared_memory: Quantity | None = None
+    """The size of /dev/shm, which counts against the memory limit as it fills. Default: 1Gi for vLLM."""
+    batching: Batching = Field(default_factory=Batching)
+    """How much work one replica takes."""
+    gpu: Gpu = Field(default_factory=Gpu)
+    """Wins over spec.gpu, key by key."""
+    args: list[str] = Field(default_factory=list)
+    """Wins over engine.args, flag by flag. Flags that change the KV layout belong there."""
+    env: list[EnvVar] = Field(default_factory=list)
+    """Wins over engine.env, name by name."""
+    pod_template: Opaque = Field(default_factory=dict)
+    """Merged after spec.podTemplate."""
+
+
+class Router(Model):
+    replicas: Count = 2
+    """Router pods."""
+    policy: Literal["prefix", "leastLoad"] = "prefix"
+    """prefix favours the replica that has a prompt's beginning cached; leastLoad takes the least busy."""
+    request_timeout: Duration = "1h"
+    """The longest that one request may take."""
+    max_request_size: Quantity = "32Mi"
+    """The largest request body."""
+    pod_template: Opaque = Field(default_factory=dict)
+    """A PodTemplateSpec, merged as `kubectl patch` would. The container is `router`."""
+
+
+class ApiKeySecret(Model):
+    name: ObjectName
+    """A Secret in the service's namespace."""
+    key: DataKey = "api-keys"
+    """The key that holds the API keys, one a line."""
+
+
+class Expose(Model):
+    service_type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
+    """The type of the Service that clients use."""
+    port: Annotated[int, Field(ge=1, le=65535)] = 8000
+    """That Service's port."""
+    annotations: dict[str, str] = Field(default_factory=dict)
+    """That Service's annotations."""
+    api_key_secret: ApiKeySecret | None = None
+    """Bearer keys that router and sidecars require. Edits to the Secret apply without a restart."""
+    network_policy: bool = True
+    """Close all ports of engine pods but 8000 and 8001 to pods outside this service."""
+
+
+class Health(Model):
+    startup_timeout: Duration = "30m"
+    """An engine that has produced no token this long after its start is restarted."""
+    stall_timeout: Duration = "30s"
+    """An engine with no progress for this long leaves rotation."""
+    restart_after: Duration = "150s"
+    """An engine with no progress for this long is restarted. 0: never."""
+    drain_timeout: Duration = "5m"
+    """How long a stopping pod may take to finish its requests."""
+
+
+class Spec(Model):
+    model_config = ConfigDict(
+        json_schema_extra=cel(
+            "has(self.prefill) || !has(self.kv) || !has(self.kv.transfer)",
+            "there is no prefill pool to transfer from; add spec.prefill, or remove the field",
+            ".kv.transfer",
+        )
+    )
+
+    model: ModelSpec
+    """The model to serve."""
+    engine: EngineSpec = Field(default_factory=EngineSpec)
+    """The inference server that runs it."""
+    kv: Kv = Field(default_factory=Kv)
+    """The KV cache."""
+    gpu: Gpu = Field(default_factory=Gpu)
+    """The accelerator of each engine pod."""
+    image_pull_secrets: list[Reference] = Field(default_factory=list)
+    """For every pod of the service."""
+    pod_template: Opaque = Field(default_factory=dict)
+    """A PodTemplateSpec for engine pods, merged as `kubectl patch` would. The containers are `engine` and
+    `sidecar`."""
+    prefill: Pool | None = None
+    """The pool that computes prompts (vLLM). Without it, decode does both phases."""
+    decode: Pool = Field(default_factory=Pool)
+    """The pool that generates tokens. `kubectl scale` sets its replicas."""
+    router: Router = Field(default_factory=Router)
+    """The pods that spread requests over the engines."""
+    expose: Expose = Field(default_factory=Expose)
+    """How clients reach the service."""
+    health: Health = Field(default_factory=Health)
+    """Time-outs that sidecars enforce."""
+    paused: bool = False
+    """The operator changes nothing but status."""
