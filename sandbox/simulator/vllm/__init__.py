@@ -1,0 +1,1 @@
+"""vLLM: its command line, HTTP routes, metrics and NIXL hand-off."""

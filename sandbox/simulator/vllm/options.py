@@ -1,0 +1,170 @@
+"""vLLM's command line and variables. `flags/` holds what each release's own parser lists."""
+
+import argparse
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+KV_BYTES_PER_TOKEN = 23040  # as SmolLM2-135M in bfloat16
+_FLAGS = Path(__file__).with_name("flags")
+_ROLES = ("kv_producer", "kv_both", "kv_consumer")
+_TRANSFER_KEYS = {
+    *("kv_connector", "kv_role", "engine_id", "kv_buffer_device", "kv_port", "kv_load_failure_policy"),
+    *("kv_connector_extra_config", "kv_connector_module_path", "enable_permute_local_kv"),
+}
+
+
+@dataclass(frozen=True)
+class Nixl:
+    host: str
+    port: int
+    lease: float
+    recompute: bool
+
+
+@dataclass(frozen=True)
+class Options:
+    version: str
+    model: str
+    names: list[str]
+    adapters: list[str]
+    host: str | None
+    port: int
+    control_port: int
+    api_keys: list[str]
+    keep_alive: float
+    shutdown_timeout: float
+    headless: bool
+    pooling: bool
+    max_length: int
+    max_sequences: int
+    step_tokens: int | None
+    block_size: int
+    blocks: int
+    prefix_caching: bool
+    token_details: bool
+    tensor_parallel: int
+    layout: str  # what two engines must share to exchange KV
+    nixl: Nixl | None
+    offloading: bool
+
+
+def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Options:
+    version = environ.get("SIMULATOR_VLLM_VERSION", "0.33.0")
+    parser = _parser(version)
+    args = parser.parse_args([_spelling(word) for word in argv])
+    model = args.model_tag or args.model
+    if not model:
+        parser.error("the following arguments are required: model_tag")
+    if "://" in environ.get("VLLM_PORT", ""):
+        raise SystemExit(f"ValueError: VLLM_PORT '{environ['VLLM_PORT']}' appears to be a URI.")
+    if args.max_num_batched_tokens and args.max_num_batched_tokens < (args.max_num_seqs or 0):
+        raise SystemExit("ValueError: max_num_batched_tokens must be greater than or equal to max_num_seqs.")
+    connectors = _connectors(args.kv_transfer_config)
+    nixl = None
+    if "NixlConnector" in connectors:
+        extra = connectors["NixlConnector"].get("kv_connector_extra_config", {})
+        nixl = Nixl(
+            host=environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST", "localhost"),
+            port=int(environ.get("VLLM_NIXL_SIDE_CHANNEL_PORT", "5600")),
+            lease=float(extra.get("kv_lease_duration", 30)),
+            recompute=args.kv_transfer_config.get("kv_load_failure_policy") == "recompute",
+        )
+    sized_blocks = args.kv_cache_memory_bytes // (KV_BYTES_PER_TOKEN * args.block_size)
+    return Options(
+        version=version,
+        model=model,
+        names=args.served_model_name or [model],
+        adapters=[json.loads(m)["name"] if m[0] == "{" else m.partition("=")[0] for m in args.lora_modules],
+        host=args.host,
+        port=args.port,
+        control_port=int(environ.get("SIMULATOR_CONTROL_PORT", "0")),
+        api_keys=args.api_key or environ.get("VLLM_API_KEY", "").split(),
+        keep_alive=float(environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "5")),
+        shutdown_timeout=args.shutdown_timeout,
+        headless=args.headless,
+        pooling=args.runner == "pooling" or args.convert == "embed",
+        max_length=args.max_model_len,
+        max_sequences=args.max_num_seqs or 256,
+        step_tokens=args.max_num_batched_tokens,
+        block_size=args.block_size,
+        blocks=args.num_gpu_blocks_override or sized_blocks or (1 << 20) // args.block_size,
+        prefix_caching=not (args.no_enable_prefix_caching or args.disable_prefix_caching),
+        token_details=args.enable_prompt_tokens_details,
+        tensor_parallel=args.tensor_parallel_size,
+        layout=repr((version, model, args.dtype, args.kv_cache_dtype, args.attention_backend)),
+        nixl=nixl,
+        offloading="OffloadingConnector" in connectors,
+    )
+
+
+def _parser(version: str) -> argparse.ArgumentParser:
+    listing = _FLAGS / f"{version}.txt"
+    if not listing.exists():
+        known = ", ".join(sorted(path.stem for path in _FLAGS.iterdir()))
+        raise SystemExit(f"SIMULATOR_VLLM_VERSION: {version} is not one of {known}")
+    flags = set(listing.read_text().split()) - {"-h", "--help", "-tp"}
+    flags |= {f"--no-{flag[2:]}" for flag in flags if flag.startswith("--enable-")}  # accepted, not listed
+    understood: dict[str, dict[str, Any]] = {
+        "--port": {"type": int, "default": 8000},
+        "--max-model-len": {"type": _size, "default": 65536},
+        "--max-num-batched-tokens": {"type": _size},
+        "--kv-cache-memory-bytes": {"type": _size, "default": 0},
+        "--block-size": {"type": int, "default": 64 if version >= "0.34" else 16},
+        "--shutdown-timeout": {"type": int, "default": 0},
+        "--kv-transfer-config": {"type": _transfer_config, "default": {}},
+    }
+    for flag in ("--model", "--host", "--runner", "--convert"):
+        understood[flag] = {}
+    for flag in ("--max-num-seqs", "--num-gpu-blocks-override"):
+        understood[flag] = {"type": int}
+    for flag in ("--served-model-name", "--lora-modules", "--api-key"):
+        understood[flag] = {"nargs": "+", "default": []}
+    for flag in ("--headless", "--enable-prompt-tokens-details", "--no-enable-prefix-caching"):
+        understood[flag] = {"action": "store_true"}
+    understood["--disable-prefix-caching"] = {"action": "store_true"}
+
+    parser = argparse.ArgumentParser(prog="vllm", usage="vllm serve [model_tag] [options]")
+    parser.add_argument("command", choices=["serve"])
+    parser.add_argument("model_tag", nargs="?")
+    parser.add_argument("--tensor-parallel-size", "-tp", type=int, default=1)
+    for flag in sorted((flags | set(understood)) - {"--tensor-parallel-size"}):
+        parser.add_argument(flag, **understood.get(flag, {"nargs": "*"}))
+    return parser
+
+
+def _spelling(word: str) -> str:
+    """vLLM also takes `--max_model_len`, and `--some-config.key` for one key of a JSON flag."""
+    if not word.startswith("--"):
+        return word
+    flag, equals, value = word.partition("=")
+    return flag.partition(".")[0].replace("_", "-") + equals + value
+
+
+def _size(word: str) -> int:
+    scale = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}.get(word[-1:])
+    return int(float(word[:-1]) * scale) if scale else int(word)
+
+
+def _transfer_config(word: str) -> dict[str, Any]:
+    config: dict[str, Any] = json.loads(word)
+    problem = ""
+    if unknown := set(config) - _TRANSFER_KEYS:
+        problem = f"{min(unknown)}\n  Unexpected keyword argument"
+    elif config.get("kv_connector") and "kv_role" not in config:
+        problem = (
+            f"  Value error, Please specify kv_role when kv_connector is set, supported roles are {_ROLES}"
+        )
+    elif config.get("kv_role", "kv_both") not in _ROLES:
+        problem = "kv_role\n  Input should be 'kv_producer', 'kv_both' or 'kv_consumer'"
+    if problem:
+        raise argparse.ArgumentTypeError(f"1 validation error for KVTransferConfig\n{problem}")
+    return config
+
+
+def _connectors(config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    chained = config.get("kv_connector") == "MultiConnector"
+    children = config["kv_connector_extra_config"]["connectors"] if chained else [config]
+    return {child.get("kv_connector", ""): child for child in children}
