@@ -443,7 +443,7 @@ spec:
                         maximum: 2147483647
                         minimum: 1
                         type: integer
-                        description: 'Tokens per step. Default: the engine''s; 256 for llama.cpp on a CPU.'
+                        description: 'Tokens per step. Default: the engine''s; 128 for llama.cpp on a CPU.'
                       chunkedPrefill:
                         type: boolean
                         description: 'Split a long prompt over several steps. Default: the engine''s. llama.cpp always does.'
@@ -637,7 +637,7 @@ spec:
                         maximum: 2147483647
                         minimum: 1
                         type: integer
-                        description: 'Tokens per step. Default: the engine''s; 256 for llama.cpp on a CPU.'
+                        description: 'Tokens per step. Default: the engine''s; 128 for llama.cpp on a CPU.'
                       chunkedPrefill:
                         type: boolean
                         description: 'Split a long prompt over several steps. Default: the engine''s. llama.cpp always does.'

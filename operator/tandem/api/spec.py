@@ -121,7 +121,7 @@ class Batching(Model):
     max_sequences: Positive | None = None
     """Requests that one replica runs at once. Default: vLLM's own; 4 for llama.cpp."""
     max_tokens: Positive | None = None
-    """Tokens per step. Default: the engine's; 256 for llama.cpp on a CPU."""
+    """Tokens per step. Default: the engine's; 128 for llama.cpp on a CPU."""
     chunked_prefill: bool | None = None
     """Split a long prompt over several steps. Default: the engine's. llama.cpp always does."""
     max_queue: Count = 256

@@ -7,7 +7,7 @@ from typing import Final
 DURATION: Final = r"^(0|([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,4})$"
 QUANTITY: Final = r"^([0-9]{1,18}(\.[0-9]{0,9})?|\.[0-9]{1,9})([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$"
 
-_SECONDS: Final = {"ms": Decimal("0.001"), "s": 1, "m": 60, "h": 3600}
+_SECONDS: Final = {"ms": Decimal("0.001"), "s": Decimal(1), "m": Decimal(60), "h": Decimal(3600)}
 _SCALES: Final = {
     **{f"{prefix}i": Decimal(1024) ** power for power, prefix in enumerate("KMGTPE", 1)},
     **{prefix: Decimal(1000) ** power for power, prefix in enumerate("num kMGTPE", -3) if prefix != " "},

@@ -1,0 +1,143 @@
+"""From an object as JSON to a Service, or to every fault in its shape."""
+
+import contextlib
+import copy
+import difflib
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any, Final
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from tandem.api import crd, names
+from tandem.api.faults import Fault
+from tandem.api.service import Service
+from tandem.api.spec import Spec
+
+_TOP_LEVEL: Final = ("apiVersion", "kind", "metadata", "spec", "status")
+_TYPES: Final = {
+    "string_type": ("must be a string", "put it in quotes"),
+    "int_type": ("must be a whole number", "write it without quotes or a fraction"),
+    "float_type": ("must be a number", "write it without quotes"),
+    "bool_type": ("must be true or false", "write it without quotes"),
+    "list_type": ("must be a list", "write it as [a, b]"),
+    "dict_type": ("must be a mapping", "write it as {key: value}"),
+    "model_type": ("must be a mapping", "write it as {key: value}"),
+    "missing": ("is required", "add it"),
+}
+Location = Sequence[str | int]
+
+
+def parse(raw: object) -> tuple[Service | None, list[Fault]]:
+    """Where it can, this returns the service less its faulty fields, so that rules can judge the rest."""
+    if not isinstance(raw, dict):
+        return None, [Fault("(document)", "is not a mapping", f"write an {names.KIND}")]
+    metadata = _mapping(raw.get("metadata"))
+    faults = [*_envelope(raw), *_metadata(metadata)]
+    spec, spec_faults = _spec(raw.get("spec"))
+    faults += spec_faults
+    if spec is None:
+        return None, faults
+    annotations = {k: v for k, v in _mapping(metadata.get("annotations")).items() if isinstance(v, str)}
+    name, namespace, uid = (str(metadata.get(key) or "") for key in ("name", "namespace", "uid"))
+    return Service(name, namespace or "default", spec, uid, annotations), faults
+
+
+def suggest(word: object, known: Sequence[str]) -> str:
+    close = difflib.get_close_matches(str(word), known, n=1)
+    return f"did you mean {close[0]}?" if close else f"remove it, or use one of: {', '.join(known)}"
+
+
+def _mapping(value: object) -> Mapping[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _envelope(raw: Mapping[str, Any]) -> Iterator[Fault]:
+    for key, wanted in (("apiVersion", names.API_VERSION), ("kind", names.KIND)):
+        if raw.get(key) != wanted:
+            yield Fault(key, f"is {_show(raw.get(key))}", f"write {wanted}")
+    for key in raw:
+        if key not in _TOP_LEVEL:
+            yield Fault(str(key), "is not a known field", suggest(key, _TOP_LEVEL))
+
+
+def _metadata(metadata: Mapping[str, Any]) -> Iterator[Fault]:
+    name, namespace = metadata.get("name"), metadata.get("namespace") or "default"
+    if not (isinstance(name, str) and len(name) <= names.MAX_NAME and re.fullmatch(names.NAME_PATTERN, name)):
+        fix = f"use at most {names.MAX_NAME} lower-case letters, digits and hyphens, starting with a letter"
+        yield Fault("metadata.name", f"{_show(name)} cannot name a Service", fix)
+    if not (isinstance(namespace, str) and re.fullmatch("[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace)):
+        fix = "use at most 63 lower-case letters, digits and hyphens"
+        yield Fault("metadata.namespace", f"{_show(namespace)} cannot name a namespace", fix)
+    for group in ("labels", "annotations"):
+        for key, value in _mapping(metadata.get(group)).items():
+            if value is not None and not isinstance(value, str):
+                yield Fault(f"metadata.{group}.{key}", *_TYPES["string_type"])
+
+
+def _spec(raw: object) -> tuple[Spec | None, list[Fault]]:
+    if raw is None:
+        return None, [Fault("spec", "is required", "add spec.model.uri")]
+    try:
+        return Spec.model_validate(raw), []
+    except ValidationError as error:
+        details = error.errors()
+    faults = [_fault(each) for each in details]
+    # With a wrong engine type, rules would speak of the wrong engine.
+    if not any(each["loc"] in ((), ("engine",), ("engine", "type")) for each in details):
+        with contextlib.suppress(ValidationError):
+            return Spec.model_validate(_without(raw, details)), faults
+    return None, faults
+
+
+def _without(raw: Any, details: Sequence[ErrorDetails]) -> Any:
+    rest = copy.deepcopy(raw)
+    for each in details:
+        location = each["loc"][:-1] if each["type"] == "missing" else each["loc"]
+        holder = rest
+        for index, key in enumerate(location):
+            if not isinstance(holder, dict):
+                break
+            if index == len(location) - 1 or isinstance(holder.get(key), list):
+                holder.pop(key, None)
+            holder = holder.get(key)
+    if isinstance(model := rest.get("model"), dict):
+        model.setdefault("uri", "hf://unknown/unknown")
+    return rest
+
+
+def _fault(error: ErrorDetails) -> Fault:
+    location, kind, shown = error["loc"], error["type"], _show(error["input"])
+    path = "spec" + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
+    if kind in _TYPES:
+        return Fault(path, *_TYPES[kind])
+    if kind == "extra_forbidden":
+        known = list(_schema_at(location[:-1]).get("properties", ()))
+        return Fault(path, "is not a known field", suggest(location[-1], known))
+    if kind == "value_error":
+        return Fault(path, f"{shown} is not valid", str(error["ctx"]["error"]))
+    if kind == "string_pattern_mismatch":
+        about = _schema_at(location).get("description", "").rstrip(".")
+        fix = f"write {about}" if location[-1] == "uri" else f"it must match {error['ctx']['pattern']}"
+        return Fault(path, f"{shown} is not valid", fix)
+    return Fault(path, f"{shown} is not valid", re.sub(r"^\w+ should", "it must", error["msg"]))
+
+
+@cache
+def _schema() -> crd.Schema:
+    return crd.schema_of(Spec)
+
+
+def _schema_at(location: Location) -> crd.Schema:
+    node = _schema()
+    for part in location:
+        node = node.get("items", {}) if isinstance(part, int) else node.get("properties", {}).get(part, {})
+    return node
+
+
+def _show(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
+    return text if len(text) <= 80 else f"{text[:77]}..."

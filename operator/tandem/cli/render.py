@@ -1,0 +1,49 @@
+"""`tandem render`: the objects that the operator would apply, as YAML."""
+
+import argparse
+import json
+import re
+import sys
+
+import yaml
+
+from tandem import __version__
+from tandem.cli import manifests
+from tandem.render.image import TandemImage
+from tandem.render.pool import freeze, workloads
+from tandem.render.shared import shared
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    manifests.add_arguments(parser)
+    parser.add_argument("-n", "--namespace", help="for services that state none (default: default)")
+    parser.add_argument(
+        "--image",
+        default=f"tandem:{__version__}",
+        help="the image of routers and sidecars (default: %(default)s)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    loaded = manifests.load(args.files, args.namespace)
+    if not loaded.valid:
+        return 1
+    image, children = TandemImage(args.image), []
+    for _, service in loaded.services:
+        children += shared(service, image)
+        for role in service.roles:
+            children += workloads(freeze(service, role, image), service.pool(role).replicas)
+    # Through JSON, so that no value is shared and written as a YAML alias.
+    yaml.dump_all(json.loads(json.dumps(children)), sys.stdout, _Dumper, sort_keys=False, width=1 << 20)
+    return 0
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes what only kubectl's YAML reader would take for a number or a boolean: 1e5, 09, 0o7, y."""
+
+
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"^([-+.]*[0-9][-+._0-9a-fA-FoOxX]*|[yYnN])$"),
+    list("-+.0123456789yYnN"),
+)

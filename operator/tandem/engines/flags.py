@@ -1,0 +1,97 @@
+"""Command lines: which flag a word names, who owns it, and how the service's and a pool's flags combine."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Final
+
+from tandem.api.faults import Fault
+from tandem.api.names import Role
+from tandem.api.service import Service
+
+ADDRESS: Final = "remove it: the sidecar owns the pod's ports, and spec.expose.port sets the Service's"
+API_KEY: Final = "use spec.expose.apiKeySecret"
+PLAIN_HTTP: Final = "remove it: the sidecar reaches the engine by plain HTTP on loopback"
+METRICS: Final = "remove it: the sidecar reads health and load from the engine's metrics"
+
+_FLAG: Final = re.compile(r"--?[A-Za-z][^\s=]*")
+
+
+@dataclass(frozen=True)
+class Flags:
+    owned: Mapping[str, str]  # flag to what to do instead
+    owned_variables: Mapping[str, str]
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    layout: frozenset[str] = frozenset()  # flags that both pools must agree on
+    argparse: bool = False  # takes any unambiguous beginning of a flag, and -n2 for -n 2
+
+    def name(self, word: str) -> str | None:
+        """The flag that a word names, in its usual spelling and with any `.key`. None for a value."""
+        match = _FLAG.match(word)
+        if match is None:
+            return None
+        flag, dot, key = match[0].partition(".")
+        flag = flag.replace("_", "-")
+        if flag not in self.aliases:
+            flag = re.sub("^--no-", "--", flag)
+        if self.argparse and re.fullmatch(r"-[a-z]\d+", flag):
+            flag = flag[:2]
+        return self.aliases.get(flag, flag) + dot + key
+
+    def among(self, word: str, flags: Mapping[str, str] | frozenset[str]) -> str | None:
+        """Which of `flags` the engine would take a word for."""
+        name = (self.name(word) or "").partition(".")[0]
+        if name in flags:
+            return name
+        if not (name and self.argparse) or name in (*self.owned, *self.layout, *self.aliases.values()):
+            return None
+        spellings = {flag: flag for flag in sorted(flags)} | dict(self.aliases)
+        return next(
+            (flag for text, flag in spellings.items() if flag in flags and text.startswith(name)), None
+        )
+
+    def combine(self, *layers: Sequence[str]) -> list[str]:
+        """The lists in order, less each flag (and its values) that a later list states again."""
+        words: list[str] = []
+        for layer in layers:
+            restated = {self.name(word) for word in layer} - {None}
+            kept, keep = [], True
+            for word in words:
+                if name := self.name(word):
+                    keep = name not in restated
+                if keep:
+                    kept.append(word)
+            words = [*kept, *layer]
+        return words
+
+    def with_users(self, defaults: Sequence[str], service: Service, role: Role) -> list[str]:
+        return self.combine(defaults, service.spec.engine.args, service.pool(role).args)
+
+    def faults(self, service: Service) -> Iterator[Fault]:
+        for base, words in service.arg_lists():
+            for index, word in enumerate(words):
+                path = f"{base}[{index}]"
+                if flag := self.among(word, self.owned):
+                    yield Fault(path, f"{flag} may not be set in args", self.owned[flag])
+                elif base != "spec.engine.args" and (flag := self.among(word, self.layout)):
+                    reason = f"{flag} changes the KV layout, which all pools must share"
+                    yield Fault(path, reason, "move it to spec.engine.args")
+                elif word == "--" or (index == 0 and not self.name(word)):
+                    yield Fault(path, f"{word!r} is not a flag", "begin with a flag, such as --seed")
+                elif re.match(r"--[-\w.]+\s", word):
+                    reason = "holds a flag and its value, and no shell will split them"
+                    yield Fault(path, reason, "write them as two items")
+        for path, entry in service.env_entries():
+            if entry.name in self.owned_variables:
+                yield Fault(path, f"{entry.name} may not be set in env", self.owned_variables[entry.name])
+
+
+def stated(values: Mapping[str, object]) -> list[str]:
+    """Flags for the values that are not None. True gives `--flag`, and False `--no-flag`."""
+    words: list[str] = []
+    for flag, value in values.items():
+        if isinstance(value, bool):
+            words.append(flag if value else f"--no-{flag[2:]}")
+        elif value is not None:
+            words += [flag, str(value)]
+    return words

@@ -1,0 +1,57 @@
+"""The flags and variables of `llama-server` that are not the user's to set."""
+
+from typing import Final
+
+from tandem.engines.flags import ADDRESS, API_KEY, METRICS, PLAIN_HTTP, Flags
+
+_MODEL: Final = "use spec.model.uri and spec.model.file"
+
+# Flag, the variable that means the same, and what to do instead.
+_OWNED: Final = (
+    ("--host", "LLAMA_ARG_HOST", ADDRESS),
+    ("--port", "LLAMA_ARG_PORT", ADDRESS),
+    ("--api-prefix", "LLAMA_ARG_API_PREFIX", "remove it: the sidecar calls the engine's usual paths"),
+    ("--ssl-key-file", "LLAMA_ARG_SSL_KEY_FILE", PLAIN_HTTP),
+    ("--ssl-cert-file", "LLAMA_ARG_SSL_CERT_FILE", PLAIN_HTTP),
+    ("--api-key", "LLAMA_API_KEY", API_KEY),
+    ("--api-key-file", "LLAMA_ARG_API_KEY_FILE", API_KEY),
+    ("--metrics", "LLAMA_ARG_ENDPOINT_METRICS", METRICS),
+    ("--model", "LLAMA_ARG_MODEL", _MODEL),
+    ("--model-url", "LLAMA_ARG_MODEL_URL", _MODEL),
+    ("--models-dir", "LLAMA_ARG_MODELS_DIR", _MODEL),
+    ("--models-preset", "LLAMA_ARG_MODELS_PRESET", _MODEL),
+    ("--docker-repo", "LLAMA_ARG_DOCKER_REPO", _MODEL),
+    ("--hf-repo", "LLAMA_ARG_HF_REPO", _MODEL),
+    ("--hf-file", "LLAMA_ARG_HF_FILE", _MODEL),
+    ("--hf-token", None, "use spec.model.tokenSecret"),
+    ("--alias", "LLAMA_ARG_ALIAS", "use spec.model.name"),
+    ("--ctx-size", "LLAMA_ARG_CTX_SIZE", "use spec.model.maxLength, which is per request"),
+    ("--parallel", "LLAMA_ARG_N_PARALLEL", "use the pool's batching.maxSequences"),
+    ("--batch-size", "LLAMA_ARG_BATCH", "use the pool's batching.maxTokens"),
+    ("--cache-type-k", "LLAMA_ARG_CACHE_TYPE_K", "use spec.kv.dtype"),
+    ("--cache-type-v", "LLAMA_ARG_CACHE_TYPE_V", "use spec.kv.dtype"),
+    ("--cache-prompt", "LLAMA_ARG_CACHE_PROMPT", "use spec.kv.prefixCaching"),
+)
+
+FLAGS: Final = Flags(
+    owned={flag: fix for flag, _, fix in _OWNED},
+    owned_variables={variable: fix for _, variable, fix in _OWNED if variable},
+    aliases={
+        "--no-host": "--no-host",  # a flag of its own, about host buffers
+        "-m": "--model",
+        "-mu": "--model-url",
+        "-dr": "--docker-repo",
+        "-hf": "--hf-repo",
+        "-hfr": "--hf-repo",
+        "-hff": "--hf-file",
+        "-hft": "--hf-token",
+        "-a": "--alias",
+        "-c": "--ctx-size",
+        "-np": "--parallel",
+        "-b": "--batch-size",
+        "-ctk": "--cache-type-k",
+        "-ctv": "--cache-type-v",
+        "-t": "--threads",
+        "-cram": "--cache-ram",
+    },
+)

@@ -1,0 +1,83 @@
+"""From a spec to the command line of `llama-server`."""
+
+from typing import Final
+
+from tandem.api.names import Role
+from tandem.api.service import Service
+from tandem.api.spec import Vendor
+from tandem.api.units import amount
+from tandem.engines.flags import stated
+from tandem.engines.interface import Launch, cpu_threads, hub_token
+from tandem.engines.llamacpp.flags import FLAGS
+
+DEFAULT_SLOTS: Final = 4
+DEFAULT_LENGTH: Final = 4096
+# One batch is the finest progress that the server shows, so on a CPU a large one would look like a stall.
+CPU_BATCH: Final = 128
+# A waiting request holds a thread too: room for the default queue, and for the sidecar's probes.
+SPARE_HTTP_THREADS: Final = 256 + 8
+_PROMPT_CACHE_MIB: Final = 8192  # the server's default, whatever the memory limit
+
+_TAG_PARTS: Final = {"nvidia": "-cuda", "amd": "-rocm", "intel": "-intel", "none": ""}
+
+
+def image(version: str, vendor: Vendor) -> str:
+    return f"ghcr.io/ggml-org/llama.cpp:server{_TAG_PARTS[vendor]}-{version}"
+
+
+def slots(service: Service, role: Role) -> int:
+    return service.pool(role).batching.max_sequences or DEFAULT_SLOTS
+
+
+def context(service: Service, role: Role) -> int:
+    """The server divides its context between its slots."""
+    return (service.spec.model.max_length or DEFAULT_LENGTH) * slots(service, role)
+
+
+def launch(service: Service, role: Role) -> Launch:
+    kv, parallel = service.spec.kv, slots(service, role)
+    cpu_batch = max(CPU_BATCH, parallel) if service.vendor(role) == "none" else None
+    owned = {
+        **_model(service),
+        "--host": Launch.host,
+        "--port": Launch.port,
+        "--alias": service.served_name,
+        "--metrics": True,
+        "--parallel": parallel,
+        "--ctx-size": context(service, role),
+        "--batch-size": service.pool(role).batching.max_tokens or cpu_batch,
+        "--cache-type-k": kv.dtype,
+        "--cache-type-v": kv.dtype,
+        "--cache-prompt": kv.prefix_caching,
+    }
+    return Launch(
+        command=(),
+        args=(*stated(owned), *FLAGS.with_users(stated(_defaults(service, role)), service, role)),
+        env=hub_token(service),
+        max_sequences=parallel,
+    )
+
+
+def _model(service: Service) -> dict[str, object]:
+    source, file = service.source, service.spec.model.file
+    if source.hub:
+        return {"--hf-repo": source.location, "--hf-file": file}
+    return {"--model": f"{source.location.rstrip('/')}/{file}" if file else source.location}
+
+
+def _defaults(service: Service, role: Role) -> dict[str, object]:
+    """Flags that `args` or `env` may state differently."""
+    pool = service.pool(role)
+    flags: dict[str, object] = {
+        "--threads-http": slots(service, role) + SPARE_HTTP_THREADS,
+        "--threads": cpu_threads(pool),
+    }
+    if (memory := pool.resources.limits.get("memory")) is not None:
+        flags["--cache-ram"] = min(_PROMPT_CACHE_MIB, int(amount(memory)) // 4 >> 20)
+    # A flag would win over the user's variable.
+    variables = {entry.name for entry in service.env(role)}
+    return {
+        flag: value
+        for flag, value in flags.items()
+        if f"LLAMA_ARG_{flag[2:].upper().replace('-', '_')}" not in variables
+    }

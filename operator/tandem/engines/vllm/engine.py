@@ -1,0 +1,17 @@
+"""vLLM, as the control plane sees it."""
+
+from typing import Final
+
+from tandem.engines.interface import Engine
+from tandem.engines.vllm import launch, rules
+from tandem.engines.vllm.flags import FLAGS
+
+VLLM: Final = Engine(
+    title="vLLM",
+    default_version="0.33.0",
+    version_pattern=r"v?([0-9]+\.[0-9]+\.[0-9]+(?:\.[0-9]+)?(?:rc[0-9]+|\.post[0-9]+|\.dev[0-9]+)?)",
+    image=launch.image,
+    launch=launch.launch,
+    flags=FLAGS,
+    rules=rules.RULES,
+)

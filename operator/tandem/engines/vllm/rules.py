@@ -1,0 +1,75 @@
+"""What vLLM cannot honour, or would refuse only after the pod has its GPU."""
+
+from collections.abc import Iterator
+from typing import Final
+
+from tandem.api.faults import Fault, warning
+from tandem.api.rules import Rule
+from tandem.api.service import Service
+from tandem.engines.vllm.launch import KEEP_ALIVE_SECONDS, release
+
+
+def version_is_supported(service: Service) -> Iterator[Fault]:
+    version = service.engine_version
+    if release(service) < (0, 6):
+        yield Fault("spec.engine.version", f"vLLM {version} is older than 0.6", "use a later one")
+    elif service.transfer and release(service) < (0, 22):
+        reason = f"vLLM {version} has no lease on the blocks that prefill holds"
+        yield Fault("spec.prefill", reason, "use vLLM 0.22.0 or later, or remove the pool")
+
+
+def switches_can_be_turned_off(service: Service) -> Iterator[Fault]:
+    if release(service) < (0, 8, 5):
+        switches = {"spec.kv.prefixCaching": service.spec.kv.prefix_caching} | {
+            f"spec.{role}.batching.chunkedPrefill": service.pool(role).batching.chunked_prefill
+            for role in service.roles
+        }
+        for path, value in switches.items():
+            if value is False:
+                yield Fault(path, "false needs vLLM 0.8.5 or later", "remove it, or use a later version")
+
+
+def model_is_a_folder(service: Service) -> Iterator[Fault]:
+    if service.spec.model.file:
+        reason = "vLLM loads a whole repository or folder"
+        yield Fault("spec.model.file", reason, "remove it, or set engine.type to llamacpp for a GGUF file")
+
+
+def unchunked_prompts_fit_a_step(service: Service) -> Iterator[Fault]:
+    length = service.spec.model.max_length
+    for role in service.roles:
+        batching = service.pool(role).batching
+        if batching.chunked_prefill is False and batching.max_tokens and batching.max_tokens < (length or 0):
+            reason = f"{batching.max_tokens} is below model.maxLength, and chunkedPrefill is off"
+            yield Fault(f"spec.{role}.batching.maxTokens", reason, f"raise it to {length}")
+
+
+def every_gpu_is_used(service: Service) -> Iterator[Fault]:
+    for role in service.roles:
+        if sum(service.gpus(role).values()) > 1:
+            reason = "vLLM runs without parallelism, and so uses one GPU a pod"
+            yield warning(service.gpu_path(role, "count"), reason, "add replicas instead")
+
+
+def lease_is_stated_once(service: Service) -> Iterator[Fault]:
+    if service.transfer and "kv_lease_duration" in service.transfer.extra:
+        path = "spec.kv.transfer.extra.kv_lease_duration"
+        yield Fault(path, "the sidecars must know the lease too", "use spec.kv.transfer.lease")
+
+
+def engine_keeps_connections_open(service: Service) -> Iterator[Fault]:
+    for path, entry in service.env_entries():
+        if entry.name == "VLLM_HTTP_TIMEOUT_KEEP_ALIVE" and entry.value in ("0", "1", "2", "3", "4"):
+            reason = "the engine would close idle connections that its sidecar still uses"
+            yield warning(path, reason, f"remove it, which gives {KEEP_ALIVE_SECONDS} seconds")
+
+
+RULES: Final[tuple[Rule, ...]] = (
+    version_is_supported,
+    switches_can_be_turned_off,
+    model_is_a_folder,
+    unchunked_prompts_fit_a_step,
+    every_gpu_is_used,
+    lease_is_stated_once,
+    engine_keeps_connections_open,
+)

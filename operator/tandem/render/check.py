@@ -1,0 +1,95 @@
+"""The one judge of a resource, for the operator and the command line alike."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Final
+
+from tandem.api.faults import Fault
+from tandem.api.parse import parse
+from tandem.api.rules import RULES
+from tandem.api.service import Service
+from tandem.engines.catalog import ENGINES, resolve_version
+from tandem.render import engine_pod, overlay
+from tandem.render.image import TandemImage
+from tandem.render.shared import ROUTER_PATCH, bare_router_pod
+
+_log = logging.getLogger(__name__)
+_ANY_IMAGE: Final = TandemImage("tandem")
+MAX_DEPTH: Final = 64
+
+
+@dataclass(frozen=True)
+class Checked:
+    service: Service | None  # None exactly when there are errors
+    errors: tuple[Fault, ...] = ()
+    warnings: tuple[Fault, ...] = ()
+
+
+def check(raw: object) -> Checked:
+    """Judges an object as the API server returns it. It reports all faults together, and never raises."""
+    try:
+        service, faults = _judge(raw)
+    except Exception as error:  # one object must never stop the operator
+        _log.exception("A check failed")
+        fault = Fault("spec", f"could not be checked ({error!r})", "report this as a bug in Tandem")
+        return Checked(None, (fault,))
+    distinct = dict.fromkeys(faults)
+    errors = tuple(fault for fault in distinct if fault.severity == "error")
+    warnings = tuple(fault for fault in distinct if fault.severity == "warning")
+    return Checked(None if errors else service, errors, warnings)
+
+
+def _judge(raw: object) -> tuple[Service | None, list[Fault]]:
+    if unfit := _not_json(raw.get("spec") if isinstance(raw, dict) else None):
+        return None, [Fault("spec", unfit, "write only what JSON can hold")]
+    service, faults = parse(raw)
+    if service is None or not isinstance(raw, dict):
+        return None, faults
+    status = raw.get("status")
+    kept = status.get("engineVersion") if isinstance(status, dict) else None
+    version, found = resolve_version(service.spec.engine, kept if isinstance(kept, str) else "")
+    service = dataclasses.replace(service, engine_version=version)
+    engine = ENGINES[service.spec.engine.type]
+    for rule in (*RULES, engine.flags.faults, *engine.rules, _pod_templates_merge):
+        found += rule(service)
+    if faults:
+        # The rules saw defaults in place of the faulty fields, so what they say of those is noise.
+        paths = {fault.path for fault in faults}
+        found = [fault for fault in found if fault.severity == "error" and fault.path not in paths]
+    return service, faults + found
+
+
+def _not_json(spec: object) -> str | None:
+    level = [spec]
+    for _ in range(MAX_DEPTH):
+        mappings = [node for node in level if isinstance(node, dict)]
+        if any(not isinstance(key, str) for node in mappings for key in node):
+            return "has a key that is not a string"
+        lists = [node for node in level if isinstance(node, list)]
+        level = [item for node in (*map(dict.values, mappings), *lists) for item in node]
+    if level:
+        return f"is nested more than {MAX_DEPTH} levels deep"
+    try:
+        json.dumps(spec, allow_nan=False, ensure_ascii=False).encode()
+    except (TypeError, ValueError) as error:
+        return f"holds a value that is not JSON ({error})"
+    return None
+
+
+def _pod_templates_merge(service: Service) -> Iterator[Fault]:
+    owned = ENGINES[service.spec.engine.type].flags.owned_variables
+    for role in service.roles:
+        patches = engine_pod.patches(service, role)
+        if not any(patches.values()):
+            continue
+        pod = engine_pod.bare_pod(service, role, _ANY_IMAGE)
+        for path, patch in patches.items():
+            faults = list(overlay.faults(pod, patch, path, owned))
+            yield from faults
+            if not faults:
+                pod = overlay.overlay(pod, patch, path)
+    if patch := service.spec.router.pod_template:
+        yield from overlay.faults(bare_router_pod(service, _ANY_IMAGE), patch, ROUTER_PATCH, {})

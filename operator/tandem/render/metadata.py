@@ -1,0 +1,39 @@
+"""Labels and owner references."""
+
+from collections.abc import Mapping
+
+from tandem.api import names
+from tandem.api.service import Service
+from tandem.render.template import Object
+
+
+def selector(service: Service, role: str) -> dict[str, str]:
+    return {names.SERVICE_LABEL: service.name, names.ROLE_LABEL: role}
+
+
+def labels(service: Service, role: str | None = None) -> dict[str, str]:
+    common = {
+        "app.kubernetes.io/name": "inferenceservice",
+        "app.kubernetes.io/instance": service.name,
+        names.MANAGED_BY: names.MANAGER,
+        names.SERVICE_LABEL: service.name,
+    }
+    return common | ({"app.kubernetes.io/component": role, names.ROLE_LABEL: role} if role else {})
+
+
+def child(service: Service, name: str, own_labels: Mapping[str, str] | None = None) -> Object:
+    metadata: Object = {
+        "name": name,
+        "namespace": service.namespace,
+        "labels": dict(own_labels or labels(service)),
+    }
+    if service.uid:
+        # No blockOwnerDeletion: some clusters grant that only with the right to set the owner's finalizers.
+        owner = {
+            "apiVersion": names.API_VERSION,
+            "kind": names.KIND,
+            "name": service.name,
+            "uid": service.uid,
+        }
+        metadata["ownerReferences"] = [owner | {"controller": True}]
+    return metadata

@@ -1,0 +1,58 @@
+"""What the sidecar's and the router's pods have in common."""
+
+import math
+from collections.abc import Sequence
+from typing import Final
+
+from tandem.api import names
+from tandem.api.service import Service
+from tandem.api.units import seconds
+from tandem.render.image import TandemImage
+from tandem.render.template import Object, fill
+from tandem.render.text import literals
+from tandem.state import INFERENCE_PORT
+
+SETTINGS_DIR: Final = "/etc/tandem/settings"
+SETTINGS_FILE: Final = "settings.json"
+KEYS_DIR: Final = "/etc/tandem/keys"
+KEYS_FILE: Final = "api-keys"
+_TIME_TO_STOP: Final = 30
+
+
+def container(service: Service, image: TandemImage, program: str, args: Sequence[str]) -> Object:
+    """A container that runs `tandem PROGRAM`, less its probes."""
+    common = {
+        "--listen": f":{INFERENCE_PORT}",
+        "--members": names.host(names.members(service.name), service.namespace),
+        "--service-uid": service.uid,
+        "--settings": f"{SETTINGS_DIR}/{SETTINGS_FILE}",
+        "--api-keys": service.spec.expose.api_key_secret and f"{KEYS_DIR}/{KEYS_FILE}",
+    }
+    words = [*args, *(word for flag, value in common.items() if value for word in (flag, value))]
+    return fill(
+        "proxy-container",
+        program=program,
+        image=image,
+        args=[*literals(words), "--pod", "$(POD_NAME)"],
+        settings_dir=SETTINGS_DIR,
+        keys_dir=KEYS_DIR if service.spec.expose.api_key_secret else None,
+    )
+
+
+def pod_spec(service: Service, image: TandemImage) -> Object:
+    """A pod's spec, less its containers."""
+    secrets = [*(secret.name for secret in service.spec.image_pull_secrets), *image.pull_secrets]
+    return fill(
+        "proxy-pod",
+        grace=math.ceil(seconds(service.spec.health.drain_timeout)) + _TIME_TO_STOP,
+        pull_secrets=list(dict.fromkeys(secrets)),
+        settings=names.settings(service.name),
+        keys=service.spec.expose.api_key_secret,
+        keys_file=KEYS_FILE,
+    )
+
+
+def prefill_service(service: Service) -> list[str]:
+    """The flag that names the prefill pool, if there is one."""
+    host = names.host(names.pool_service(service.name, "prefill"), service.namespace)
+    return ["--prefill-service", host] if service.spec.prefill else []

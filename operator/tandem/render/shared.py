@@ -1,0 +1,90 @@
+"""The children that belong to no revision, and always follow the latest spec."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from tandem import state
+from tandem.api import names
+from tandem.api.names import Role
+from tandem.api.service import Service
+from tandem.api.spec import Pool
+from tandem.api.units import amount, seconds
+from tandem.render import metadata, proxy
+from tandem.render.image import TandemImage
+from tandem.render.merge import merge
+from tandem.render.overlay import overlay
+from tandem.render.template import Object, fill
+
+ROUTER_PATCH = "spec.router.podTemplate"
+
+
+def shared(service: Service, image: TandemImage, roles: Iterable[Role] | None = None) -> list[Object]:
+    """`roles` are the pools that get a Service: by default the spec's, but a removed pool may still drain."""
+    name, expose = service.name, service.spec.expose
+    text = msgspec.json.encode(settings(service)).decode()
+    member = {names.SERVICE_LABEL: name, names.MEMBER_LABEL: "true"}
+    children = [
+        fill(
+            "settings",
+            metadata=metadata.child(service, names.settings(name)),
+            data={proxy.SETTINGS_FILE: text},
+        ),
+        fill(
+            "service",
+            metadata=metadata.child(service, name)
+            | ({"annotations": expose.annotations} if expose.annotations else {}),
+            selector=metadata.selector(service, names.ROUTER),
+            type=expose.service_type,
+            port=expose.port,
+        ),
+        fill("members", metadata=metadata.child(service, names.members(name)), selector=member),
+    ]
+    wanted = set(service.roles if roles is None else roles)
+    for role in (role for role in names.ROLES if role in wanted):
+        own = metadata.child(service, names.pool_service(name, role), metadata.labels(service, role))
+        selector = member | metadata.selector(service, role)
+        children.append(
+            fill("service", metadata=own, selector=selector, type="ClusterIP", port=state.INFERENCE_PORT)
+        )
+    if expose.network_policy:
+        own = metadata.child(service, names.network_policy(name))
+        children.append(fill("network-policy", metadata=own, service=name))
+    return [*children, _router(service, image)]
+
+
+def settings(service: Service) -> state.Settings:
+    spec = service.spec
+    return state.Settings(
+        startup_timeout=seconds(spec.health.startup_timeout),
+        stall_timeout=seconds(spec.health.stall_timeout),
+        restart_after=seconds(spec.health.restart_after),
+        drain_timeout=seconds(spec.health.drain_timeout),
+        request_timeout=seconds(spec.router.request_timeout),
+        max_request_size=int(amount(spec.router.max_request_size)),
+        policy=spec.router.policy,
+        min_prompt_tokens=service.transfer.min_prompt_tokens if service.transfer else 0,
+        prefill=state.PoolSettings(max_queue=(spec.prefill or Pool()).batching.max_queue),
+        decode=state.PoolSettings(max_queue=spec.decode.batching.max_queue),
+    )
+
+
+def bare_router_pod(service: Service, image: TandemImage) -> Object:
+    """The router's pod before its podTemplate."""
+    router = proxy.container(service, image, names.ROUTER, proxy.prefill_service(service))
+    own = fill("router-pod", labels=metadata.labels(service, names.ROUTER))
+    return merge({"spec": proxy.pod_spec(service, image) | {"containers": [router]}}, own, "router-pod")
+
+
+def _router(service: Service, image: TandemImage) -> Object:
+    router = service.spec.router
+    deployment = fill(
+        "router-deployment",
+        metadata=metadata.child(service, names.router(service.name), metadata.labels(service, names.ROUTER)),
+        selector=metadata.selector(service, names.ROUTER),
+        replicas=router.replicas,
+    )
+    deployment["spec"]["template"] = overlay(
+        bare_router_pod(service, image), router.pod_template, ROUTER_PATCH
+    )
+    return deployment
