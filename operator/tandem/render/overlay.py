@@ -88,6 +88,8 @@ def _container_faults(before: Object, after: Object, path: str, owned: Mapping[s
                 yield Fault(here, "is no container of the pod", fix)
             elif name == names.ENGINE and name in old:
                 yield from _engine_faults(old[name], container, here, owned)
+    if not isinstance(after.get("tolerations", []), list):
+        yield Fault(f"{path}.tolerations", "must be a list", "write it as [a, b]")
     if after.get("restartPolicy", "Always") != "Always":
         yield Fault(f"{path}.restartPolicy", "a serving pod is always restarted", "remove it")
 

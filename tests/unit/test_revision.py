@@ -1,0 +1,141 @@
+import pytest
+from pydantic import Field
+
+from tandem.api.service import Service
+from tandem.api.spec import Kv, Spec
+from tandem.plan.revision import kv_key, revision
+from tests.support.specs import LLAMACPP, service
+
+FULL = {
+    "model": {
+        "uri": "hf://org/model",
+        "revision": "abc",
+        "name": "m",
+        "tokenSecret": {"name": "hf"},
+        "maxLength": 8192,
+        "dtype": "bfloat16",
+        "trustRemoteCode": True,
+    },
+    "engine": {
+        "version": "0.35.0",
+        "image": "example.com/vllm:x",
+        "command": ["serve"],
+        "args": ["--seed", "1"],
+        "env": [{"name": "A", "value": "é"}],
+        "envFrom": [{"secretRef": {"name": "s"}}],
+    },
+    "kv": {
+        "dtype": "fp8",
+        "blockSize": 64,
+        "prefixCaching": False,
+        "transfer": {"lease": "1m", "extra": {"a": 1}},
+    },
+    "gpu": {"vendor": "amd", "memoryFraction": 0.9},
+    "imagePullSecrets": [{"name": "pull"}],
+    "podTemplate": {"spec": {"volumes": [{"name": "v", "emptyDir": {}}]}},
+    "expose": {"apiKeySecret": {"name": "keys"}},
+    "prefill": {"gpu": {"count": 2, "resource": "example.com/gpu"}, "args": ["--seed", "2"]},
+    "decode": {
+        "resources": {"requests": {"cpu": "500m"}, "limits": {"memory": "8Gi"}},
+        "sharedMemory": "2Gi",
+        "batching": {"maxSequences": 8, "maxTokens": 512, "chunkedPrefill": True},
+        "env": [{"name": "B", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}],
+        "podTemplate": {"metadata": {"labels": {"a": "b"}}},
+    },
+}
+RESTARTED = {"annotations": {"tandem.dev/restart": "1", "tandem.dev/restart-decode": "2"}}
+
+
+def hashes(subject):
+    return {"key": kv_key(subject)} | {role: revision(subject, role) for role in subject.roles}
+
+
+def changed(metadata=None, **edit):
+    before, after = hashes(service(prefill={})), hashes(service(metadata, **{"prefill": {}} | edit))
+    return {name for name in after if before[name] != after[name]}
+
+
+def test_hashes_are_the_same_in_every_release():
+    """Never update these values: a new hash restarts the engines of everyone who upgrades."""
+    pinned = {"version": "0.33.0"}
+    assert [
+        hashes(service(engine=pinned)),
+        hashes(service(engine=pinned, prefill={})),
+        hashes(
+            service(**LLAMACPP | {"engine": {"type": "llamacpp", "version": "b9222"}}, gpu={"vendor": "none"})
+        ),
+        hashes(service(RESTARTED, **FULL)),
+    ] == [
+        {"key": "e7d84eb7", "decode": "a134900c"},
+        {"key": "e7d84eb7", "prefill": "290a054a", "decode": "a5c1660b"},
+        {"key": "e5d054fa", "decode": "c0759935"},
+        {"key": "69855f04", "prefill": "e1cfaf5c", "decode": "09358d5a"},
+    ]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"prefill": {"replicas": 3}, "decode": {"replicas": 0, "batching": {"maxQueue": 1}}},
+        {"health": {"drainTimeout": "1h", "stallTimeout": "1m", "startupTimeout": "1h", "restartAfter": 0}},
+        {"router": {"replicas": 5, "policy": "leastLoad", "podTemplate": {"spec": {"priority": 1}}}},
+        {"kv": {"transfer": {"minPromptTokens": 100}}},
+        {"expose": {"port": 80, "serviceType": "NodePort", "networkPolicy": False}, "paused": True},
+        {"metadata": {"uid": "u", "annotations": {"note": "x", "tandem.dev/restart": ""}}},
+    ],
+)
+def test_live_settings_restart_no_engine(edit):
+    assert changed(**edit) == set()
+
+
+def test_stating_a_default_or_an_empty_value_restarts_nothing():
+    assert not changed(
+        model={"uri": "hf://org/model", "name": "org/model", "trustRemoteCode": False},
+        engine={"type": "vllm", "version": "0.33.0", "args": [], "env": []},
+        kv={"transfer": {"connector": "nixl", "lease": "0.5m", "extra": {}}},
+        gpu={"vendor": "nvidia", "resource": "nvidia.com/gpu", "count": 1},
+        decode={"resources": {"limits": {}}, "batching": {}, "podTemplate": {}},
+    )
+
+
+def test_another_spelling_of_a_quantity_restarts_nothing():
+    def decode(memory, cpu):
+        return revision(service(decode={"resources": {"limits": {"memory": memory, "cpu": cpu}}}), "decode")
+
+    assert decode("1Gi", 2) == decode("1024Mi", "2000m") != decode("1G", 2)
+
+
+def test_a_field_added_in_a_later_release_changes_no_hash():
+    class LaterKv(Kv):
+        layout: str = "plain"
+        offload: Kv = Field(default_factory=Kv)
+
+    class LaterSpec(Spec):
+        kv: LaterKv = Field(default_factory=LaterKv)
+
+    later = Service("qwen", "default", LaterSpec.model_validate(FULL), engine_version="0.35.0")
+    assert hashes(later) == hashes(service(**FULL))
+
+
+@pytest.mark.parametrize(
+    ("edit", "expected"),
+    [
+        ({"model": {"uri": "hf://org/model", "revision": "b"}}, {"key", "prefill", "decode"}),
+        ({"engine": {"version": "0.35.0"}}, {"key", "prefill", "decode"}),
+        ({"engine": {"args": ["--seed", "1"]}}, {"key", "prefill", "decode"}),
+        ({"kv": {"blockSize": 32}}, {"key", "prefill", "decode"}),
+        ({"kv": {"prefixCaching": False}}, {"prefill", "decode"}),
+        ({"kv": {"transfer": {"lease": "1m"}}}, {"prefill", "decode"}),
+        ({"gpu": {"memoryFraction": 0.5}}, {"prefill", "decode"}),
+        ({"expose": {"apiKeySecret": {"name": "keys"}}}, {"prefill", "decode"}),
+        ({"podTemplate": {"spec": {"securityContext": {}}}}, {"prefill", "decode"}),
+        ({"metadata": {"annotations": {"tandem.dev/restart": "1"}}}, {"prefill", "decode"}),
+        ({"metadata": {"annotations": {"tandem.dev/restart-prefill": "1"}}}, {"prefill"}),
+        ({"decode": {"batching": {"chunkedPrefill": False}}}, {"decode"}),
+        ({"decode": {"args": ["--seed", "1"]}}, {"decode"}),
+        ({"prefill": {"gpu": {"memoryFraction": 0.5}}}, {"prefill"}),
+        ({"prefill": None}, {"decode"}),
+    ],
+)
+def test_an_edit_restarts_only_the_pools_that_it_shapes(edit, expected):
+    assert changed(**edit) == expected
