@@ -1,0 +1,1 @@
+../../../crds/inferenceservices.serving.tandem.dev.yaml

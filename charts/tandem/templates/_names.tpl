@@ -1,0 +1,23 @@
+{{- define "tandem.name" -}}
+{{- $base := ternary .Release.Name (printf "%s-tandem" .Release.Name) (contains "tandem" .Release.Name) -}}
+{{ $base | trunc 54 | trimSuffix "-" }}-operator
+{{- end }}
+
+{{- define "tandem.selector" -}}
+app.kubernetes.io/name: tandem
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/component: operator
+{{- end }}
+
+{{- define "tandem.labels" -}}
+{{ include "tandem.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service | quote }}
+{{- end }}
+
+{{- define "tandem.image" -}}
+{{- $repository := required "set image.repository to where you pushed Tandem's image (see docs/install.md)" .Values.image.repository -}}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
+{{- /* A tag of digits in a values file is read as a float. */ -}}
+{{ $repository }}:{{ kindIs "float64" $tag | ternary (int64 $tag) $tag }}
+{{- end }}

@@ -1,0 +1,1 @@
+"""The operator: the only code that writes to a cluster."""

@@ -1,0 +1,38 @@
+"""The kinds of object that Tandem reads or writes, and where the API server keeps them."""
+
+from dataclasses import dataclass
+from typing import Final
+from urllib.parse import quote
+
+
+@dataclass(frozen=True)
+class Kind:
+    api_version: str
+    name: str
+    plural: str
+
+    def path(self, namespace: str | None = None, name: str | None = None) -> str:
+        parts = ["/apis" if "/" in self.api_version else "/api", self.api_version]
+        if namespace is not None:
+            parts += ["namespaces", quote(namespace, safe="")]
+        parts.append(self.plural)
+        if name is not None:
+            parts.append(quote(name, safe=""))
+        return "/".join(parts)
+
+
+INFERENCE_SERVICE: Final = Kind("serving.tandem.dev/v1alpha1", "InferenceService", "inferenceservices")
+POD: Final = Kind("v1", "Pod", "pods")
+EVENT: Final = Kind("v1", "Event", "events")
+
+# What a service may own, in the order of applying: a pod finds all that it needs when it starts.
+CHILDREN: Final = {
+    kind.name: kind
+    for kind in (
+        Kind("v1", "ConfigMap", "configmaps"),
+        Kind("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies"),
+        Kind("v1", "Service", "services"),
+        Kind("apps/v1", "ControllerRevision", "controllerrevisions"),
+        Kind("apps/v1", "Deployment", "deployments"),
+    )
+}

@@ -1,0 +1,71 @@
+"""A keyed work queue. A key is never worked on twice at once, and changes meanwhile make one more run."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Generic, TypeVar
+
+log = logging.getLogger(__name__)
+
+K = TypeVar("K", bound=Hashable)
+
+
+class WorkQueue(Generic[K]):
+    """`work` may return the seconds after which it wants to run again. If it raises, it is retried."""
+
+    def __init__(
+        self,
+        work: Callable[[K], Awaitable[float | None]],
+        *,
+        first_retry: float = 0.25,
+        last_retry: float = 60.0,
+    ) -> None:
+        self._work = work
+        self._first_retry = first_retry
+        self._last_retry = last_retry
+        self._line: asyncio.Queue[K] = asyncio.Queue()
+        self._wanted: set[K] = set()
+        self._active: set[K] = set()
+        self._retries: dict[K, float] = {}
+        self._timers: dict[K, asyncio.TimerHandle] = {}
+
+    def add(self, key: K) -> None:
+        if key not in self._wanted:
+            self._wanted.add(key)
+            if key not in self._active:
+                self._line.put_nowait(key)
+
+    async def run(self, workers: int) -> None:
+        try:
+            await asyncio.gather(*(self._worker() for _ in range(workers)))
+        finally:
+            for timer in self._timers.values():
+                timer.cancel()
+
+    async def _worker(self) -> None:
+        while True:
+            key = await self._line.get()
+            self._wanted.discard(key)
+            self._active.add(key)
+            if timer := self._timers.pop(key, None):
+                timer.cancel()
+            again = await self._attempt(key)
+            self._active.discard(key)
+            if key in self._wanted:
+                self._line.put_nowait(key)
+            elif again is not None:
+                self._timers[key] = asyncio.get_running_loop().call_later(again, self.add, key)
+            # Work that never waits must not starve watches and the liveness probe.
+            await asyncio.sleep(0)
+
+    async def _attempt(self, key: K) -> float | None:
+        try:
+            again = await self._work(key)
+        except Exception as error:
+            earlier = self._retries.get(key)
+            delay = min(earlier * 2, self._last_retry) if earlier else self._first_retry
+            self._retries[key] = delay
+            log.warning("%s: %r; next try in %g s", key, error, delay, exc_info=earlier is None)
+            return delay
+        self._retries.pop(key, None)
+        return again

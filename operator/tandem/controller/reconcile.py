@@ -1,0 +1,181 @@
+"""One pass over one service: observe, plan, apply, write status once."""
+
+import logging
+import time
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Final
+
+from tandem.api import names
+from tandem.api.service import Service
+from tandem.controller.cluster import Cluster, ClusterError
+from tandem.controller.kinds import CHILDREN, INFERENCE_SERVICE
+from tandem.controller.routers import RouterPoller
+from tandem.controller.world import World
+from tandem.controller.writer import Writer, path_of
+from tandem.plan import obstacles
+from tandem.plan.children import Plan, Write, plan_children
+from tandem.plan.finding import Finding
+from tandem.plan.objects import Key, Object, is_deleting, is_ready, key_of, name_of, owns, role_of, status_of
+from tandem.plan.status import Event, Observation, next_status
+from tandem.plan.warnings import spec_warnings
+from tandem.render.check import check
+from tandem.render.image import TandemImage
+from tandem.render.pool import UnknownFormat
+
+log = logging.getLogger(__name__)
+
+# For what no watch tells of, such as a stranger's object going away.
+LOOK_AGAIN: Final = 10.0
+# The scheduler may take this long to try a pod again after another has made room.
+SCHEDULER_LAG: Final = 15.0
+
+
+class _Superseded(Exception):
+    """The service has changed since this pass read it."""
+
+
+@dataclass
+class _Outcome:
+    plan: Plan | None = None
+    obstacles: list[Finding] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    look_again: bool = False
+
+
+class Reconciler:
+    def __init__(self, cluster: Cluster, world: World, poller: RouterPoller, image: TandemImage) -> None:
+        self._cluster = cluster
+        self._world = world
+        self._poller = poller
+        self._image = image
+        self._writer = Writer(cluster, world)
+        self._room_until: dict[Key, float] = {}
+
+    async def reconcile(self, key: Key) -> float | None:
+        raw = self._world.services.get(key)
+        if raw is None or is_deleting(raw):
+            self._poller.follow(key, "", {})
+            self._room_until.pop(key, None)
+            return None
+        try:
+            checked = check(raw)
+            outcome = _Outcome(obstacles=[obstacles.invalid(fault) for fault in checked.errors])
+            warnings: list[Finding] = []
+            if checked.service:
+                await self._converge(raw, checked.service, outcome)
+                frozen = outcome.plan.frozen if outcome.plan else {}
+                warnings += spec_warnings(checked.service, checked.warnings, frozen, self._image)
+            await self._report(raw, checked.service, outcome, warnings)
+        except _Superseded:
+            return 0
+        except ClusterError as error:
+            if error.status not in (404, 409):
+                raise
+            # The cache was behind. It has caught up by the next pass.
+            log.debug("%s: %s", key, error)
+            await self._is_current(raw)
+            return 0.5
+        return LOOK_AGAIN if outcome.look_again or key in self._room_until else None
+
+    async def _converge(self, raw: Object, service: Service, outcome: _Outcome) -> None:
+        children, pods = self._world.children(raw), self._world.pods(key_of(raw))
+        try:
+            plan = outcome.plan = plan_children(raw, service, self._image, children, pods)
+            if plan.is_empty:
+                return
+            # The cache holds only labelled objects: a name may be a stranger's, or ours without its label.
+            absent = [write.wanted for write in plan.writes if write.live is None]
+            found = [obj for child in absent if (obj := await self._cluster.get(path_of(child)))]
+            if unlabelled := [obj for obj in found if owns(raw, obj)]:
+                plan = outcome.plan = plan_children(raw, service, self._image, children + unlabelled, pods)
+        except UnknownFormat as error:
+            outcome.obstacles.append(obstacles.unreadable(str(error)))
+            return
+        if service.spec.paused:
+            outcome.obstacles.append(obstacles.paused(plan))
+            return
+        strangers = [obj for obj in found if not owns(raw, obj)]
+        leaving = [write.live for write in plan.writes if write.live and is_deleting(write.live)]
+        if strangers or leaving:
+            outcome.obstacles += [obstacles.name_taken(raw, obj) for obj in (*strangers, *leaving)]
+            outcome.look_again = True
+            plan = plan.repairs_only()
+        if not plan.is_empty:
+            await self._carry_out(raw, plan, outcome, rehearse=bool(children))
+
+    async def _carry_out(self, raw: Object, plan: Plan, outcome: _Outcome, rehearse: bool) -> None:
+        if not await self._is_current(raw):
+            raise _Superseded
+        order = list(CHILDREN)
+        writes = sorted(plan.writes, key=lambda write: order.index(write.wanted["kind"]))
+        write: Write | None = None
+        try:
+            # The API server alone can check a podTemplate, and half of a change must not reach what runs.
+            for write in writes if rehearse else ():
+                if not write.is_repair and write.wanted["kind"] != "ControllerRevision":
+                    await self._writer.rehearse(write)
+            for child in plan.discard:
+                await self._writer.delete(child)
+            for write in writes:
+                await self._writer.apply(write)
+                if write.is_repair:
+                    outcome.events.append(obstacles.repaired(write))
+        except ClusterError as error:
+            if write is None or not (refusal := obstacles.refused(write, error.status, str(error))):
+                raise
+            outcome.obstacles.append(refusal)
+            outcome.look_again = refusal.reason != "InvalidSpec"
+            return
+        for child in plan.prune:
+            await self._writer.delete(child)
+
+    async def _is_current(self, raw: Object) -> bool:
+        """Ask the API server: a watch can be late with a deletion, or miss it."""
+        fresh = await self._cluster.get(INFERENCE_SERVICE.path(*key_of(raw)))
+        if fresh is None:
+            self._world.forget(raw)
+            return False
+        self._world.remember(fresh)
+        return bool(fresh["metadata"]["resourceVersion"] == raw["metadata"]["resourceVersion"])
+
+    async def _report(
+        self, raw: Object, service: Service | None, outcome: _Outcome, warnings: list[Finding]
+    ) -> None:
+        key = key_of(raw)
+        pods = self._world.pods(key)
+        routers = {
+            name_of(pod): address
+            for pod in pods
+            if role_of(pod) == names.ROUTER and is_ready(pod) and (address := pod["status"].get("podIP"))
+        }
+        self._poller.follow(key, raw["metadata"]["uid"], routers)
+        frozen = outcome.plan.frozen if outcome.plan else {}
+        seen = Observation(
+            raw=raw,
+            service=service,
+            targets={role: pool["revision"] for role, pool in frozen.items()},
+            deployments=[child for child in self._world.children(raw) if child["kind"] == "Deployment"],
+            pods=pods,
+            pod_events=self._world.events(pods),
+            sight=self._poller.sight(key),
+            room_soon=self._is_room_coming(key, pods),
+            obstacles=outcome.obstacles,
+            warnings=warnings,
+        )
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        for event in outcome.events:
+            await self._writer.event(raw, event, now)
+        status, events = next_status(seen, now)
+        if status != status_of(raw):
+            await self._writer.status(raw, status)
+            for event in events:
+                await self._writer.event(raw, event, now)
+
+    def _is_room_coming(self, key: Key, pods: list[Object]) -> bool:
+        now = time.monotonic()
+        if any(is_deleting(pod) and pod["spec"].get("nodeName") for pod in pods):
+            self._room_until[key] = now + SCHEDULER_LAG
+        elif self._room_until.get(key, now) < now:
+            del self._room_until[key]
+        return key in self._room_until

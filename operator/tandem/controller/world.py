@@ -1,0 +1,98 @@
+"""All that the operator knows of the cluster. It watches only labelled objects, and never a Secret."""
+
+from collections.abc import Callable
+from typing import Final
+
+from tandem.api import names
+from tandem.controller.cache import Store, Watch, version
+from tandem.controller.cluster import Cluster
+from tandem.controller.kinds import CHILDREN, EVENT, POD
+from tandem.plan.diagnosis import SETUP_EVENTS
+from tandem.plan.objects import Key, Object, controller_of, key_of, label, owns, unfinished
+
+_OURS: Final = {"labelSelector": names.MANAGED}
+_POD_WARNINGS: Final = {"fieldSelector": "involvedObject.kind=Pod,type=Warning"}
+_POD_METADATA: Final = ("name", "namespace", "uid", "resourceVersion", "labels", "deletionTimestamp")
+
+
+class World:
+    def __init__(self, cluster: Cluster, changed: Callable[[Key], None]) -> None:
+        self._changed = changed
+        self.services: dict[Key, Object] = {}
+        self.stores = {kind: Store(_service_of_child, changed) for kind in CHILDREN}
+        self._pods = Store(_service_of_pod, changed)
+        self._events = Store(_pod_of_event, self._pod_was_warned)
+        self.watches = [Watch(cluster, kind, _OURS, self.stores[name]) for name, kind in CHILDREN.items()]
+        self.watches += [
+            Watch(cluster, POD, _OURS, self._pods, _trimmed_pod),
+            Watch(cluster, EVENT, _POD_WARNINGS, self._events, _trimmed_event),
+        ]
+
+    def remember(self, service: Object) -> None:
+        """Keep the newer of two copies: a watch event may be older than our own last write."""
+        known = self.services.get(key_of(service))
+        if known is None or version(service) > version(known):
+            metadata = {key: value for key, value in service["metadata"].items() if key != "managedFields"}
+            self.services[key_of(service)] = service | {"metadata": metadata}
+
+    def forget(self, service: Object) -> None:
+        known = self.services.get(key_of(service))
+        if known and known["metadata"]["uid"] == service["metadata"]["uid"]:
+            del self.services[key_of(service)]
+
+    def children(self, service: Object) -> list[Object]:
+        found = (child for store in self.stores.values() for child in store.of(key_of(service)))
+        return [child for child in found if owns(service, child)]
+
+    def pods(self, key: Key) -> list[Object]:
+        return unfinished(self._pods.of(key))
+
+    def events(self, pods: list[Object]) -> list[Object]:
+        return [event for pod in pods for event in self._events.of(key_of(pod))]
+
+    def _pod_was_warned(self, pod: Key) -> None:
+        for event in self._events.of(pod):
+            if service := self._pods.home(event["involvedObject"].get("uid", "")):
+                self._changed(service)
+
+
+def _service_of_pod(pod: Object) -> Key | None:
+    name = label(pod, names.SERVICE_LABEL)
+    return Key(pod["metadata"]["namespace"], name) if name else None
+
+
+def _service_of_child(child: Object) -> Key | None:
+    owner = controller_of(child)
+    if owner.get("apiVersion", "").startswith(f"{names.GROUP}/"):
+        return Key(child["metadata"]["namespace"], owner["name"])
+    return _service_of_pod(child)
+
+
+def _pod_of_event(event: Object) -> Key | None:
+    if event["reason"] not in SETUP_EVENTS:
+        return None
+    return Key(event["metadata"]["namespace"], event["involvedObject"].get("name", ""))
+
+
+def _trimmed_pod(pod: Object) -> Object:
+    spec = {
+        group: [{"name": entry["name"], "resources": entry.get("resources")} for entry in pod["spec"][group]]
+        for group in ("initContainers", "containers")
+        if group in pod["spec"]
+    }
+    status = pod.get("status") or {}
+    for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        for bulk in ("volumeMounts", "resources", "allocatedResources", "user", "imageID", "containerID"):
+            container.pop(bulk, None)
+    metadata = {key: pod["metadata"][key] for key in _POD_METADATA if key in pod["metadata"]}
+    node = {"nodeName": pod["spec"].get("nodeName")}
+    return {"kind": "Pod", "metadata": metadata, "spec": spec | node, "status": status}
+
+
+def _trimmed_event(event: Object) -> Object:
+    return {
+        "metadata": {key: event["metadata"][key] for key in ("namespace", "uid", "resourceVersion")},
+        "involvedObject": event["involvedObject"],
+        "reason": event.get("reason", ""),
+        "message": event.get("message", ""),
+    }

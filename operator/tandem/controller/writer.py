@@ -1,0 +1,105 @@
+"""Every write that the operator makes. Each enters the cache at once."""
+
+import logging
+import uuid
+from typing import Final
+
+from tandem.controller.cluster import Cluster, ClusterError
+from tandem.controller.kinds import CHILDREN, EVENT, INFERENCE_SERVICE
+from tandem.controller.world import World
+from tandem.plan import drift
+from tandem.plan.children import Write
+from tandem.plan.objects import Object, key_of, name_of, title
+from tandem.plan.status import Event
+
+log = logging.getLogger(__name__)
+
+_APPLY: Final = "application/apply-patch+yaml"
+_AS_US: Final = {"fieldManager": drift.FIELD_MANAGER}
+
+
+def path_of(child: Object) -> str:
+    return CHILDREN[child["kind"]].path(*key_of(child))
+
+
+class Writer:
+    def __init__(self, cluster: Cluster, world: World) -> None:
+        self._cluster = cluster
+        self._world = world
+
+    async def rehearse(self, write: Write) -> None:
+        await self._apply(write, dryRun="All")
+
+    async def apply(self, write: Write) -> None:
+        live = write.live
+        if live and (patch := drift.takeover(live)):
+            live = await self._take_over(live, patch)
+        try:
+            applied = await self._apply(write)
+        except ClusterError as error:
+            # What another added can clash with what we put back, as two ports of one name do.
+            if not (error.status == 422 and live and write.is_repair):
+                raise
+            if not (patch := drift.takeover(live, everyone=True)):
+                raise
+            await self._take_over(live, patch)
+            applied = await self._apply(write)
+        self._world.stores[applied["kind"]].wrote(applied)
+        log.info("%s: applied %s", applied["metadata"]["namespace"], title(applied))
+
+    async def delete(self, child: Object) -> None:
+        options = {"propagationPolicy": "Background", "preconditions": {"uid": child["metadata"]["uid"]}}
+        try:
+            await self._cluster.call("DELETE", path_of(child), options)
+        except ClusterError as error:
+            if error.status not in (404, 409):  # gone, or replaced by another's
+                raise
+        self._world.stores[child["kind"]].forget(child["metadata"]["uid"])
+        log.info("%s: deleted %s", child["metadata"]["namespace"], title(child))
+
+    async def status(self, service: Object, status: Object) -> None:
+        """Fails with 409 if the service has changed, since status was made from that copy."""
+        version = service["metadata"]["resourceVersion"]
+        patch = [
+            {"op": "replace", "path": "/metadata/resourceVersion", "value": version},
+            {"op": "add", "path": "/status", "value": status},
+        ]
+        path = INFERENCE_SERVICE.path(*key_of(service)) + "/status"
+        written = await self._cluster.call(
+            "PATCH", path, patch, query=_AS_US, content_type="application/json-patch+json"
+        )
+        if key_of(service) in self._world.services:
+            self._world.remember(written)
+
+    async def event(self, service: Object, event: Event, now: str) -> None:
+        metadata = service["metadata"]
+        body = {
+            "metadata": {"name": f"{name_of(service)[:200]}.{uuid.uuid4().hex[:16]}"},
+            "involvedObject": {"apiVersion": service["apiVersion"], "kind": service["kind"]}
+            | {key: metadata[key] for key in ("namespace", "name", "uid")},
+            "source": {"component": "tandem"},
+            "reportingComponent": "tandem",
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+            **event._asdict(),
+        }
+        log.info("%s: %s: %s", key_of(service), event.reason, event.message)
+        try:
+            await self._cluster.call("POST", EVENT.path(metadata["namespace"]), body)
+        except ClusterError as error:
+            log.warning("%s: cannot post the Event: %s", key_of(service), error)
+
+    async def _apply(self, write: Write, **options: str) -> Object:
+        body = write.wanted
+        if write.live:
+            # The UID keeps the write off an object that has taken the name since, and so makes force safe.
+            body = body | {"metadata": body["metadata"] | {"uid": write.live["metadata"]["uid"]}}
+            options["force"] = "true"
+        query = _AS_US | options
+        return await self._cluster.call("PATCH", path_of(body), body, query=query, content_type=_APPLY)
+
+    async def _take_over(self, live: Object, patch: Object) -> Object:
+        return await self._cluster.call(
+            "PATCH", path_of(live), patch, query=_AS_US, content_type="application/merge-patch+json"
+        )

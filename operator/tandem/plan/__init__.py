@@ -1,0 +1,1 @@
+"""Decisions: observations in, next step out. Nothing here does I/O."""

@@ -1,0 +1,65 @@
+"""A service's engines as its routers see them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tandem.state import MemberState, MemberView, Phase, RouterState, Verdict
+
+
+@dataclass(frozen=True)
+class Sight:
+    routers: Sequence[RouterState] = ()  # those that answered
+    error: str = ""  # why none did
+    pending: bool = False  # they have yet to be asked
+
+    def member(self, pod: str) -> MemberState | None:
+        """What was last read from a pod, by the router that knows least good of it."""
+        views = [view for router in self.routers if (view := _view(router, pod))]
+        # An unreachable member's state is old, so any fresh one is better.
+        return min(views, key=lambda view: (not view.reachable, *_merit(view))).state if views else None
+
+    def is_reachable(self, pod: str) -> bool:
+        return any((view := _view(router, pod)) and view.reachable for router in self.routers)
+
+    def all_use(self, pod: str) -> bool:
+        return all(_uses(router, pod) for router in self.routers)
+
+    def each_uses_one_of(self, pods: Sequence[str]) -> bool:
+        return all(any(_uses(router, pod) for pod in pods) for router in self.routers)
+
+
+def without_load(router: RouterState) -> RouterState:
+    """Only what status is made from, so that two answers differ only if status may."""
+    members = (
+        MemberView(
+            reachable=view.reachable,
+            state=MemberState(
+                pod=view.state.pod,
+                role=view.state.role,
+                kv_key=view.state.kv_key,
+                boot=view.state.boot,
+                phase=view.state.phase,
+                detail=view.state.detail,
+                restarts=view.state.restarts,
+                restart_cause=view.state.restart_cause,
+                pairs=view.state.pairs,
+            ),
+        )
+        for view in router.members
+    )
+    return RouterState(pod=router.pod, members=tuple(sorted(members, key=lambda view: view.state.pod)))
+
+
+def _view(router: RouterState, pod: str) -> MemberView | None:
+    # A pod whose sandbox was made anew is listed under two addresses for a while.
+    views = (view for view in router.members if view.state.pod == pod)
+    return max(views, key=lambda view: view.reachable, default=None)
+
+
+def _uses(router: RouterState, pod: str) -> bool:
+    view = _view(router, pod)
+    return view is not None and view.reachable and view.state.phase == Phase.READY
+
+
+def _merit(view: MemberView) -> tuple[bool, int]:
+    return view.state.phase == Phase.READY, sum(pair.verdict == Verdict.PROVEN for pair in view.state.pairs)
