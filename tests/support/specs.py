@@ -25,6 +25,44 @@ AWKWARD = [
     "{{ 1 }}",
     "\x85\u2028\x7f\\",
 ]
+# Every field of the first release that shapes an engine pod. Its hashes are pinned, so it must not change.
+FULL = {
+    "model": {
+        "uri": "hf://org/model",
+        "revision": "abc",
+        "name": "m",
+        "tokenSecret": {"name": "hf"},
+        "maxLength": 8192,
+        "dtype": "bfloat16",
+        "trustRemoteCode": True,
+    },
+    "engine": {
+        "version": "0.35.0",
+        "image": "example.com/vllm:x",
+        "command": ["serve"],
+        "args": ["--seed", "1"],
+        "env": [{"name": "A", "value": "é"}],
+        "envFrom": [{"secretRef": {"name": "s"}}],
+    },
+    "kv": {
+        "dtype": "fp8",
+        "blockSize": 64,
+        "prefixCaching": False,
+        "transfer": {"lease": "1m", "extra": {"a": 1}},
+    },
+    "gpu": {"vendor": "amd", "memoryFraction": 0.9},
+    "imagePullSecrets": [{"name": "pull"}],
+    "podTemplate": {"spec": {"volumes": [{"name": "v", "emptyDir": {}}]}},
+    "expose": {"apiKeySecret": {"name": "keys"}},
+    "prefill": {"gpu": {"count": 2, "resource": "example.com/gpu"}, "args": ["--seed", "2"]},
+    "decode": {
+        "resources": {"requests": {"cpu": "500m"}, "limits": {"memory": "8Gi"}},
+        "sharedMemory": "2Gi",
+        "batching": {"maxSequences": 8, "maxTokens": 512, "chunkedPrefill": True},
+        "env": [{"name": "B", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}],
+        "podTemplate": {"metadata": {"labels": {"a": "b"}}},
+    },
+}
 
 
 def manifest(metadata=None, **spec):

@@ -1,4 +1,6 @@
+import argparse
 import dataclasses
+import importlib
 import json
 import re
 
@@ -18,6 +20,7 @@ from tandem.render.shared import shared
 from tandem.render.text import literal
 from tests.support.specs import (
     AWKWARD,
+    FULL,
     IMAGE,
     LLAMACPP,
     ROOT,
@@ -286,3 +289,26 @@ def test_a_variable_may_refer_to_an_earlier_one():
     env = [{"name": "A", "value": "1"}, {"name": "B", "value": "$(A) $(VLLM_HOST_IP)"}]
     value = variables(engine(engine={"env": env}))["B"]
     assert as_the_kubelet_expands(value, {"A": "1", "VLLM_HOST_IP": "ip"}) == "1 $(VLLM_HOST_IP)"
+
+
+@pytest.mark.parametrize("spec", [FULL, LLAMACPP])
+def test_routers_and_sidecars_accept_their_command_lines(spec):
+    objects = children(service({"uid": "u-1"}, **spec))
+    for deployment in (each for each in objects if each["kind"] == "Deployment"):
+        template = deployment["spec"]["template"]["spec"]
+        proxy = template.get("initContainers", template["containers"])[0]
+        parser = argparse.ArgumentParser(allow_abbrev=False)
+        importlib.import_module(f"tandem.cli.{proxy['command'][1]}").configure(parser)
+        assert parser.parse_args(proxy["args"]).service_uid == "u-1"
+
+
+@pytest.mark.parametrize("version", ["0.33.0", "0.35.0"])
+def test_vllm_has_every_flag_that_is_rendered(version):
+    known = set((ROOT / f"sandbox/simulator/vllm/flags/{version}.txt").read_text().split())
+    common = {"engine": {"version": version}, "kv": {"prefixCaching": True}}
+    words = (
+        engine(**FULL | common | {"kv": FULL["kv"] | common["kv"]})["args"] + engine(**CPU, **common)["args"]
+    )
+    flags = {word for word in words if word.startswith("--")}
+    assert len(flags) > 15
+    assert flags <= known

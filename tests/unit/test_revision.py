@@ -4,45 +4,8 @@ from pydantic import Field
 from tandem.api.service import Service
 from tandem.api.spec import Kv, Spec
 from tandem.plan.revision import kv_key, revision
-from tests.support.specs import LLAMACPP, service
+from tests.support.specs import FULL, LLAMACPP, service
 
-FULL = {
-    "model": {
-        "uri": "hf://org/model",
-        "revision": "abc",
-        "name": "m",
-        "tokenSecret": {"name": "hf"},
-        "maxLength": 8192,
-        "dtype": "bfloat16",
-        "trustRemoteCode": True,
-    },
-    "engine": {
-        "version": "0.35.0",
-        "image": "example.com/vllm:x",
-        "command": ["serve"],
-        "args": ["--seed", "1"],
-        "env": [{"name": "A", "value": "é"}],
-        "envFrom": [{"secretRef": {"name": "s"}}],
-    },
-    "kv": {
-        "dtype": "fp8",
-        "blockSize": 64,
-        "prefixCaching": False,
-        "transfer": {"lease": "1m", "extra": {"a": 1}},
-    },
-    "gpu": {"vendor": "amd", "memoryFraction": 0.9},
-    "imagePullSecrets": [{"name": "pull"}],
-    "podTemplate": {"spec": {"volumes": [{"name": "v", "emptyDir": {}}]}},
-    "expose": {"apiKeySecret": {"name": "keys"}},
-    "prefill": {"gpu": {"count": 2, "resource": "example.com/gpu"}, "args": ["--seed", "2"]},
-    "decode": {
-        "resources": {"requests": {"cpu": "500m"}, "limits": {"memory": "8Gi"}},
-        "sharedMemory": "2Gi",
-        "batching": {"maxSequences": 8, "maxTokens": 512, "chunkedPrefill": True},
-        "env": [{"name": "B", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}],
-        "podTemplate": {"metadata": {"labels": {"a": "b"}}},
-    },
-}
 RESTARTED = {"annotations": {"tandem.dev/restart": "1", "tandem.dev/restart-decode": "2"}}
 
 

@@ -1,4 +1,4 @@
-"""The field tables of docs/resource.md, from the models: `python -m tandem.api.reference docs/resource.md`."""
+"""The field tables of the docs, from the models: `python -m tandem.api.reference docs/resource.md`."""
 
 import sys
 from collections.abc import Iterator
