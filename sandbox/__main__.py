@@ -1,0 +1,62 @@
+"""The commands behind the Makefile. docs/sandbox.md describes them."""
+
+import argparse
+import os
+import signal
+import sys
+
+from sandbox import demo
+from sandbox.cluster import choice
+from sandbox.process import SandboxError, say
+
+
+def _down(name: str) -> None:
+    if cluster := choice.existing(name):
+        cluster.down()
+        say(f"The cluster {name!r} is gone")
+    else:
+        say(f"No cluster {name!r} is up")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m sandbox", description="Tandem on one machine, with no GPU."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    for command, text in (
+        ("demo", "start a cluster, serve a model, freeze its engine, and clean up"),
+        ("up", "start the cluster named by $SANDBOX with a model in it, and keep it"),
+    ):
+        commands.add_parser(command, help=text).add_argument(
+            "--engine", choices=demo.MANIFESTS, default="llamacpp"
+        )
+    commands.add_parser("down", help="remove the cluster named by $SANDBOX")
+    arguments = parser.parse_args()
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, _interrupt)
+    name = os.environ.get("SANDBOX") or "tandem"
+    try:
+        if arguments.command == "demo":
+            demo.run(arguments.engine)
+        elif arguments.command == "up":
+            demo.up(name, arguments.engine)
+        else:
+            _down(name)
+    except SandboxError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _interrupt(*_: object) -> None:
+    # Once only: a second Ctrl-C must not cut the clean-up short.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+if __name__ == "__main__":
+    sys.exit(main())

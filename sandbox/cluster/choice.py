@@ -1,0 +1,31 @@
+"""Which sort of cluster to use: CLUSTER=local or CLUSTER=kind, or else the first that this host can run."""
+
+import os
+
+from sandbox.cluster import kind, lifetime, local
+from sandbox.cluster.base import Cluster
+from sandbox.process import SandboxError, UnavailableError
+
+
+def existing(name: str) -> Cluster | None:
+    """The cluster that left state under this name, whether or not it still runs."""
+    state = lifetime.state_root() / name
+    if (state / kind.CONFIG).exists():
+        return kind.KindCluster(name)
+    return local.LocalCluster(name) if state.exists() else None
+
+
+def choose(name: str) -> Cluster:
+    if (cluster := existing(name)) and cluster.is_up():
+        return cluster
+    sorts = {"local": (local.obstacle, local.LocalCluster), "kind": (kind.obstacle, kind.KindCluster)}
+    if wanted := os.environ.get("CLUSTER"):
+        if wanted not in sorts:
+            raise SandboxError(f"CLUSTER must be local or kind, not {wanted!r}")
+        sorts = {wanted: sorts[wanted]}
+    reasons = ""
+    for sort, (obstacle, make) in sorts.items():
+        if not (reason := obstacle()):
+            return make(name)
+        reasons += f"\n  CLUSTER={sort}: {reason}"
+    raise UnavailableError(f"no cluster can run here:{reasons}")

@@ -1,0 +1,130 @@
+"""Servers that outlive the process that started them, tracked by file locks and never by process id.
+
+A state directory holds `alive`, locked for as long as the servers run; `wanted`, whose removal stops
+them; `ready`; and `owner`, an optional link to a file whose lock must stay held, so that even a
+test run that is killed outright leaves no server behind.
+"""
+
+import contextlib
+import fcntl
+import os
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from sandbox.process import CHECKOUT, SandboxError, locked, wait_until
+
+
+def state_root() -> Path:
+    path = Path(tempfile.gettempdir()).resolve() / f"tandem-{os.getuid()}"
+    path.mkdir(mode=0o700, exist_ok=True)
+    if path.lstat().st_uid != os.getuid():
+        raise SandboxError(f"{path} belongs to another user; set TMPDIR to a directory of your own")
+    return path
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def _is_held(path: Path) -> bool:
+    try:
+        with path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def is_ready(state: Path) -> bool:
+    return (state / "ready").exists() and _is_held(state / "alive")
+
+
+def launch(state: Path, argv: Sequence[str | Path], owner: Path | None, pass_fds: Sequence[int] = ()) -> None:
+    """Start a program that runs `Daemons` in `state`, and return once it is ready."""
+    (state / "log").mkdir(parents=True, exist_ok=True)
+    (state / "wanted").touch()
+    if owner:
+        (state / "owner").symlink_to(owner)
+    log = state / "log/supervisor.log"
+    with (state / "alive").open("w") as alive, log.open("w") as output:
+        fcntl.flock(alive, fcntl.LOCK_EX)
+        process = subprocess.Popen(
+            argv,
+            cwd=CHECKOUT,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=(alive.fileno(), *pass_fds),
+            start_new_session=True,
+        )
+    while not (state / "ready").exists():
+        if process.poll() is not None:
+            raise SandboxError(f"the servers did not start:\n{log.read_text()[-3000:]}")
+        time.sleep(0.1)
+
+
+def stop(state: Path) -> None:
+    (state / "wanted").unlink(missing_ok=True)
+    if (state / "alive").exists():
+        with locked(state / "alive", shared=True):
+            pass
+
+
+class Daemons:
+    """The supervisor's side: child processes that log to the state directory and end together."""
+
+    def __init__(self, state: Path) -> None:
+        self.state = state
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+
+    def __enter__(self) -> "Daemons":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for child in self._children.values():
+            child.kill()
+            child.wait()
+
+    def start(self, program: Path, *arguments: str, env: Mapping[str, str] | None = None) -> None:
+        with (self.state / "log" / f"{program.name}.log").open("a") as log:
+            self._children[program.name] = subprocess.Popen(
+                [program, *arguments],
+                cwd=self.state,
+                env={**os.environ, **(env or {})},
+                stdout=log,
+                stderr=log,
+            )
+
+    def wait_for(self, check: Callable[[], object], what: str) -> None:
+        def poll() -> object:
+            self._exit_unless_wanted()
+            return check()
+
+        wait_until(poll, what, timeout=300, interval=0.2)
+
+    def serve(self) -> None:
+        (self.state / "ready").touch()
+        while True:
+            self._exit_unless_wanted()
+            # As PID 1 of the node, this process inherits every orphan.
+            with contextlib.suppress(ChildProcessError):
+                while os.waitpid(-1, os.WNOHANG)[0]:
+                    pass
+            time.sleep(0.25)
+
+    def _exit_unless_wanted(self) -> None:
+        owner = self.state / "owner"
+        if not (self.state / "wanted").exists() or (owner.is_symlink() and not _is_held(owner)):
+            raise SystemExit(0)
+        for name, child in self._children.items():
+            if child.poll() is not None:
+                raise SystemExit(
+                    f"{name} exited:\n{(self.state / 'log' / f'{name}.log').read_text()[-2000:]}"
+                )

@@ -1,0 +1,13 @@
+"""The images that the sandbox loads into a cluster. None of them is pushed anywhere."""
+
+from sandbox.install import model, programs, vllm
+
+NAMES = ("tandem", "simulator", "llamacpp", "vllm")
+
+TANDEM_REPOSITORY = "localhost/tandem"  # its tag is a hash of the checkout's code
+SIMULATOR = f"localhost/simulator:{vllm.VERSION}"
+# The real engines stand in for their makers' images, so that a manifest need not name an image.
+VLLM = f"docker.io/vllm/vllm-openai-cpu:v{vllm.VERSION}"
+LLAMACPP = f"ghcr.io/ggml-org/llama.cpp:server-b{programs.LLAMACPP_BUILD}"
+
+GGUF_PATH = f"/models/{model.GGUF_FILE}"  # in the llama.cpp image

@@ -1,0 +1,103 @@
+"""Images for the local node, whose containers all see the host's /usr and the cache."""
+
+import contextlib
+import hashlib
+import importlib.util
+import marshal
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from sandbox import engines, images
+from sandbox.images.oci import Image
+from sandbox.install import cache, model, programs, vllm
+from sandbox.process import CHECKOUT, run
+
+CACHE_MOUNT = Path("/opt/sandbox")
+PAUSE = "localhost/pause:1"
+
+_LIBRARY = "/opt/lib"
+_ENV = {"PATH": "/opt/bin:/usr/bin:/bin"}
+_PYTHON_ENV = {**_ENV, "PYTHONPATH": _LIBRARY, "PYTHONUNBUFFERED": "1"}
+_LINKS = {f"/{name}": f"usr/{name}" for name in ("bin", "sbin", "lib", "lib64")}
+_FILES = {"/etc/passwd": b"root:x:0:0::/root:/bin/sh\n", "/etc/group": b"root:x:0:\n"}
+
+
+def pause() -> Image:
+    """The host's `sleep` and its libraries: this is the one container that gets no shared directories."""
+    sleep = "/bin/sleep"
+    paths = (sleep, *re.findall(r"(/\S+) \(0x", run("ldd", sleep)))
+    return Image(PAUSE, (sleep, "infinity"), {path: Path(path).read_bytes() for path in paths})
+
+
+def tandem() -> Image:
+    """The checkout's code, laid out as the wheel does, and run as the Dockerfile's user."""
+    files = {
+        **_tree(CHECKOUT / "operator/tandem", "tandem"),
+        **_tree(CHECKOUT / "templates", "tandem/templates"),
+        **_tree(CHECKOUT / "crds", "tandem/crds"),
+        "/opt/bin/tandem": _script(_mounted(programs.runtime()), "-P", "-m", "tandem"),
+    }
+    tag = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:12]
+    reference = f"{images.TANDEM_REPOSITORY}:{tag}"
+    return Image(reference, ("tandem",), _FILES | _with_bytecode(files), _LINKS, _PYTHON_ENV, "65532:65532")
+
+
+def simulator() -> Image:
+    python = _mounted(programs.runtime())
+    files = {
+        f"{_LIBRARY}/sandbox/__init__.py": b"",
+        **_tree(CHECKOUT / "sandbox/simulator", "sandbox/simulator"),
+        "/opt/bin/vllm": _script(python, "-P", "-m", "sandbox.simulator"),
+        "/opt/bin/python": _script(python),
+    }
+    return Image(images.SIMULATOR, ("vllm", "serve"), _FILES | _with_bytecode(files), _LINKS, _PYTHON_ENV)
+
+
+def llamacpp() -> Image:
+    files = {"/app/llama-server": _script(_mounted(programs.llamacpp() / "llama-server"))}
+    links = {**_LINKS, images.GGUF_PATH: str(_mounted(model.gguf()))}
+    return Image(images.LLAMACPP, ("/app/llama-server",), _FILES | files, links, _ENV | engines.LLAMACPP_ENV)
+
+
+def real_vllm() -> Image:
+    prefix = _mounted(vllm.prefix())
+    files = {"/opt/bin/vllm": _script(prefix / "bin/python", prefix / "bin/vllm")}
+    env = _ENV | engines.VLLM_ENV | {"HF_HUB_CACHE": str(_mounted(model.hub_cache()))}
+    return Image(images.VLLM, ("vllm", "serve"), _FILES | files, _LINKS, env)
+
+
+RECIPES: Mapping[str, Callable[[], Image]] = {
+    "tandem": tandem,
+    "simulator": simulator,
+    "llamacpp": llamacpp,
+    "vllm": real_vllm,
+}
+
+
+def _mounted(path: Path) -> Path:
+    return CACHE_MOUNT / path.relative_to(cache.root())
+
+
+def _script(*argv: str | Path) -> bytes:
+    return f'#!/bin/sh\nexec {shlex.join(map(str, argv))} "$@"\n'.encode()
+
+
+def _tree(source: Path, package: str) -> dict[str, bytes]:
+    paths = (path for path in source.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    return {f"{_LIBRARY}/{package}/{path.relative_to(source)}": path.read_bytes() for path in paths}
+
+
+def _with_bytecode(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Containers cannot write bytecode, and would otherwise compile the code at every start."""
+    result = dict(files)
+    for name, source in files.items():
+        if name.endswith(".py"):
+            with contextlib.suppress(SyntaxError):  # the container reports it, if it imports the file
+                code = marshal.dumps(compile(source, name, "exec", dont_inherit=True))
+                unchecked_hash = (1).to_bytes(4, "little") + importlib.util.source_hash(source)
+                result[importlib.util.cache_from_source(name)] = (
+                    importlib.util.MAGIC_NUMBER + unchecked_hash + code
+                )
+    return result

@@ -1,0 +1,1 @@
+"""Programs and models, installed on first use into a cache outside the checkout."""
