@@ -7,6 +7,7 @@ import sys
 
 from sandbox import demo
 from sandbox.cluster import choice
+from sandbox.install import programs
 from sandbox.process import SandboxError, say
 
 
@@ -31,6 +32,7 @@ def main() -> int:
             "--engine", choices=demo.MANIFESTS, default="llamacpp"
         )
     commands.add_parser("down", help="remove the cluster named by $SANDBOX")
+    commands.add_parser("helm", help="run the sandbox's Helm").add_argument("rest", nargs=argparse.REMAINDER)
     arguments = parser.parse_args()
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -41,6 +43,8 @@ def main() -> int:
             demo.run(arguments.engine)
         elif arguments.command == "up":
             demo.up(name, arguments.engine)
+        elif arguments.command == "helm":
+            os.execv(programs.clients() / "helm", ["helm", *arguments.rest])
         else:
             _down(name)
     except SandboxError as error:

@@ -17,7 +17,8 @@ PUBLISHED_NODE_PORT = 30800
 # Prints "PID COMMAND" for each process that shares a mount namespace with process $1.
 _LIST_PROCESSES = """
 for process in /proc/[0-9]*; do
-    [ "$process/ns/mnt" -ef "/proc/$1/ns/mnt" ] && echo "${process#/proc/} $(tr '\\0\\n' '  ' <"$process/cmdline")"
+    [ "$process/ns/mnt" -ef "/proc/$1/ns/mnt" ] &&
+        echo "${process#/proc/} $(tr '\\0\\n' '  ' <"$process/cmdline")"
 done 2>/dev/null; true
 """
 

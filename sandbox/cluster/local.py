@@ -72,11 +72,9 @@ class LocalCluster(Cluster):
         with socket.create_server(loopback) as api, socket.create_server(loopback) as published:
             (self.state / "published-port").write_text(str(published.getsockname()[1]))
             sockets = (api.fileno(), published.fileno())
-            argv: list[str | Path] = [
-                *(*_with_node_programs(), "bash", NAMESPACES, "node", self.state, NODE_IP, SERVICE_CIDR),
-                *(sys.executable, "-m", "sandbox.cluster.node", self.state, *map(str, sockets)),
-            ]
-            lifetime.launch(self.state, argv, owner, sockets)
+            enter = ["bash", str(NAMESPACES), "node", str(self.state), NODE_IP, SERVICE_CIDR]
+            node = [sys.executable, "-m", "sandbox.cluster.node", str(self.state), *map(str, sockets)]
+            lifetime.launch(self.state, [*_with_node_programs(), *enter, *node], owner, sockets)
 
     def _remove(self) -> None:
         lifetime.stop(self.state)

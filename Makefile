@@ -1,0 +1,47 @@
+# Each command installs what it needs: Python packages into .venv, the rest into ~/.cache/tandem.
+# docs/sandbox.md has the details.
+
+PYTHON ?= $(firstword $(shell command -v python3.11) python3)
+ENGINE ?= llamacpp
+# The tests mostly wait, so more workers than cores pay off.
+WORKERS ?= 4
+
+BIN := .venv/bin
+VENV := .venv/.installed
+PYTEST := $(BIN)/pytest $(PYTEST_ARGS)
+
+.DEFAULT_GOAL := help
+.NOTPARALLEL:
+.PHONY: help demo up down test test-unit test-vllm lint
+
+help: ## List the commands
+	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 18
+
+demo: $(VENV) ## Serve a model on a local cluster, then clean up. ENGINE=vllm for prefill and decode
+	@exec $(BIN)/python -m sandbox demo --engine $(ENGINE)
+
+up: $(VENV) ## Keep such a cluster, reachable from your shell
+	@exec $(BIN)/python -m sandbox up --engine $(ENGINE)
+
+down: $(VENV) ## Remove it
+	@exec $(BIN)/python -m sandbox down
+
+test: $(VENV) ## Unit, contract, integration and end-to-end tests
+	exec $(PYTEST) -n $(WORKERS) --dist worksteal -m "not vllm" tests/e2e tests/integration tests/contract tests/unit
+
+test-unit: $(VENV) ## Only the tests that start no process
+	exec $(PYTEST) -q tests/unit
+
+test-vllm: $(VENV) ## Contract and end-to-end tests on real vLLM
+	exec $(PYTEST) -v -m vllm tests/contract tests/vllm
+
+lint: $(VENV) ## ruff, mypy, import-linter and helm lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python -m sandbox helm lint --strict charts/tandem --set image.repository=localhost/tandem
+
+$(VENV): requirements-dev.txt pyproject.toml
+	@exec $(PYTHON) sandbox/bootstrap.py .venv
+	@touch $@

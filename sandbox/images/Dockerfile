@@ -1,0 +1,36 @@
+# The engine images for CLUSTER=kind, by the same installers as the local cluster's.
+# Build from the checkout's root, with --target simulator, llamacpp or vllm.
+
+FROM python:3.11-slim-bookworm AS base
+ENV TANDEM_CACHE=/opt/sandbox PYTHONPATH=/opt/lib PYTHONUNBUFFERED=1
+COPY requirements-dev.txt /opt/lib/
+RUN pip install --no-cache-dir --no-deps -r /opt/lib/requirements-dev.txt
+
+FROM base AS simulator
+COPY sandbox/__init__.py /opt/lib/sandbox/
+COPY sandbox/simulator /opt/lib/sandbox/simulator
+RUN printf '#!/bin/sh\nexec python -m sandbox.simulator "$@"\n' >/usr/local/bin/vllm && chmod +x /usr/local/bin/vllm
+ENTRYPOINT ["vllm", "serve"]
+
+FROM base AS installer
+COPY sandbox/__init__.py sandbox/process.py /opt/lib/sandbox/
+COPY sandbox/install /opt/lib/sandbox/install
+
+FROM installer AS llamacpp
+RUN python -c 'from sandbox.install import model; model.gguf()' \
+    && rm -rf /opt/sandbox/downloads /opt/sandbox/model-* \
+    && mkdir /app /models \
+    && ln -s /opt/sandbox/llamacpp-*/bin/llama-server /app/ \
+    && ln -s /opt/sandbox/gguf-*/*.gguf /models/
+ENV OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 LLAMA_ARG_THREADS=1
+ENTRYPOINT ["/app/llama-server"]
+
+FROM installer AS vllm
+RUN python -c 'from sandbox.install import model, vllm; model.hub_cache(); vllm.prefix()' \
+    && rm -rf /opt/sandbox/downloads /root/.cache \
+    && ln -s /opt/sandbox/vllm-*/bin/vllm /usr/local/bin/ \
+    && ln -s /opt/sandbox/model-* /opt/hub
+ENV HF_HUB_CACHE=/opt/hub HF_HUB_OFFLINE=1 DO_NOT_TRACK=1 USER=vllm OMP_NUM_THREADS=1 UCX_TLS=tcp,self \
+    TORCH_COMPILE_DISABLE=1 VLLM_TARGET_DEVICE=cpu VLLM_CPU_OMP_THREADS_BIND=nobind \
+    VLLM_ENABLE_V1_MULTIPROCESSING=0 VLLM_NO_USAGE_STATS=1
+ENTRYPOINT ["vllm", "serve"]
