@@ -1,0 +1,103 @@
+"""The flags and the start-up that `tandem router` and `tandem sidecar` share."""
+
+import argparse
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import uvloop
+
+from tandem.proxy import logs
+from tandem.proxy.proxy import Options, Proxy
+from tandem.state import INFERENCE_PORT, Settings
+
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_PART = r"(\d+(?:\.\d+)?)(ms|s|m|h)"
+
+
+def duration(text: str) -> float:
+    if text != "0" and not re.fullmatch(f"(?:{_PART})+", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is no duration; write 30s, 5m or 1h30m")
+    return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_PART, text))
+
+
+def timeout(text: str) -> float:
+    if not (seconds := duration(text)):
+        raise argparse.ArgumentTypeError("must be longer than 0")
+    return seconds
+
+
+def count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is no whole number")
+    return int(text)
+
+
+def address(text: str) -> tuple[str, int]:
+    try:
+        url = urlsplit(f"//{text.strip()}")
+        port = INFERENCE_PORT if url.port is None else url.port
+        if url.netloc and url.netloc == text.strip() and "@" not in text and 0 < port < 65535:
+            return (url.hostname or "").encode("idna").decode(), port
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is no address; write HOST:PORT, or [::1]:PORT for IPv6")
+
+
+def peer(text: str) -> tuple[str, int]:
+    host, port = address(text)
+    return host or "127.0.0.1", port
+
+
+def configure(parser: argparse.ArgumentParser, *, members_required: bool) -> None:
+    add = parser.add_argument
+    add(
+        "--listen",
+        type=address,
+        default=("", INFERENCE_PORT),
+        metavar="HOST:PORT",
+        help="no host means every interface; the admin port is the next one (default: :8000)",
+    )
+    add(
+        "--members",
+        type=lambda text: tuple(map(peer, text.split(","))),
+        default=(),
+        required=members_required,
+        metavar="NAME|HOST:PORT,...",
+        help="the service's sidecars, as DNS names or addresses",
+    )
+    add("--service-uid", default="", metavar="UID", help="members that report another are ignored")
+    add("--pod", default="", metavar="NAME", help="this pod's name, for /state")
+    add("--prefill-service", default="", metavar="NAME", help="in a header, this name means any prefill")
+    add("--api-keys", type=Path, metavar="FILE", help="one key a line, re-read while running")
+    add("--settings", type=Path, metavar="FILE", help="JSON, re-read while running; flags win over it")
+    add("--stall-timeout", type=timeout, metavar="30s", help="no progress for this long: out of rotation")
+    add("--drain-timeout", type=duration, metavar="5m", help="the longest wait for work in flight")
+    add("--request-timeout", type=timeout, metavar="1h", help="the longest request")
+    add("--max-request-size", type=count, metavar="BYTES", help="the largest body (default: 32 MiB)")
+
+
+def options(args: argparse.Namespace, **more_settings: object) -> Options:
+    flags = {name: getattr(args, name, None) for name in Settings.__struct_fields__} | more_settings
+    return Options(
+        listen=args.listen,
+        members=args.members,
+        service_uid=args.service_uid,
+        pod=args.pod,
+        prefill_service=args.prefill_service,
+        settings=args.settings,
+        overrides={name: value for name, value in flags.items() if value is not None},
+        api_keys=args.api_keys,
+    )
+
+
+def run(build: Callable[[], Proxy]) -> int:
+    logs.configure()
+    try:
+        uvloop.run(build().run())
+    except (OSError, ValueError) as error:
+        print(f"tandem: {error}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,21 @@
+"""`tandem router`."""
+
+import argparse
+
+from tandem.cli import dataplane
+from tandem.proxy.router.app import Router
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    dataplane.configure(parser, members_required=True)
+    parser.add_argument("--policy", choices=["prefix", "leastLoad"], help="default: prefix")
+    parser.add_argument(
+        "--min-prompt-tokens",
+        type=dataplane.count,
+        metavar="N",
+        help="fewer uncached tokens than this are computed on decode (default: 0)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    return dataplane.run(lambda: Router(dataplane.options(args)))

@@ -1,0 +1,54 @@
+"""`tandem sidecar`."""
+
+import argparse
+from pathlib import Path
+
+from tandem.cli import dataplane
+from tandem.cli.dataplane import count, duration, timeout
+from tandem.engines import wire
+from tandem.proxy.sidecar.app import PodOptions, Sidecar
+from tandem.state import ENGINE_PORT, PoolSettings
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--engine", choices=wire.names(), required=True)
+    add("--role", choices=["prefill", "decode"], default="decode")
+    add(
+        "--upstream",
+        type=dataplane.peer,
+        default=("127.0.0.1", ENGINE_PORT),
+        metavar="HOST:PORT",
+        help="the engine (default: 127.0.0.1:8200)",
+    )
+    dataplane.configure(parser, members_required=False)
+    add("--startup-timeout", type=timeout, metavar="30m", help="no first token for this long: restart")
+    add("--restart-after", type=duration, metavar="150s", help="no progress for this long: restart; 0: never")
+    add("--max-queue", type=count, metavar="N", help="waiting requests beyond this get 429 (default: 256)")
+    add("--max-sequences", type=count, metavar="N", help="how many requests the engine runs at once")
+    add("--task", choices=["generate", "embed"], default="generate", help="what the engine is probed with")
+    add("--kv-key", default="", metavar="KEY", help="only engines with the same key are paired")
+    add("--revision", default="", metavar="HASH", help="the pool's revision, for /state")
+    add("--lease", type=timeout, default=30.0, metavar="30s", help="how long prefill holds its blocks")
+    add(
+        "--run-dir",
+        type=Path,
+        metavar="DIR",
+        help="shared with the engine, for the restart and drain markers",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    queue = None if args.max_queue is None else PoolSettings(args.max_queue)
+    pod = PodOptions(
+        engine=args.engine,
+        role=args.role,
+        upstream=args.upstream,
+        task=args.task,
+        kv_key=args.kv_key,
+        revision=args.revision,
+        lease=args.lease,
+        max_sequences=args.max_sequences,
+        run_dir=args.run_dir,
+    )
+    return dataplane.run(lambda: Sidecar(dataplane.options(args, **{args.role: queue}), pod))

@@ -1,0 +1,1 @@
+"""The data plane: an HTTP relay, and on it the router and the sidecar."""

@@ -1,0 +1,173 @@
+"""A service's engine pods, found through DNS and known by their `/state`.
+
+DNS lags, so it only adds candidates: one is dropped when it has left DNS and no longer answers.
+"""
+
+import asyncio
+import logging
+import random
+import socket
+from collections.abc import Callable, Sequence
+from time import monotonic
+from urllib.parse import quote
+
+import msgspec
+import xxhash
+
+from tandem.proxy.clock import AwakeClock
+from tandem.proxy.proxy import MEMBER_HEADER
+from tandem.proxy.relay.client import Pool, join_address
+from tandem.proxy.relay.errors import Cause, Failure
+from tandem.state import MemberState, MemberView, Phase
+
+log = logging.getLogger(__name__)
+
+KEEP_ALIVE = 60.0
+_RESOLVE_EVERY = 1.0
+_POLL_SECONDS = 5.0
+_FASTEST_POLL, _SLOWEST_POLL = 0.25, 3.0
+
+_read_state = msgspec.json.Decoder(MemberState).decode
+
+
+def identity(state: MemberState) -> bytes:
+    """Sent with each request, since a pod's address can pass to a stranger between two polls."""
+    return "/".join(quote(part, safe="") for part in (state.service, state.role, state.kv_key)).encode()
+
+
+class Member:
+    def __init__(self, host: str, port: int, now: float) -> None:
+        self.pool = Pool(host, port, KEEP_ALIVE)
+        self.admin = Pool(host, port + 1, KEEP_ALIVE)
+        self.address = self.pool.address
+        self.salt = xxhash.xxh32_intdigest(self.address.encode()) >> 2 | 1
+        self.state = MemberState()
+        self.header = b""
+        self.reachable = False
+        self.benched = False  # it turned a request away; its next `/state` decides
+        self.polled = False
+        self.seen = now
+        self.load = 0  # requests on decode, prompt tokens on prefill: the last report and our own since
+
+    @property
+    def usable(self) -> bool:
+        return self.reachable and not self.benched and self.state.phase == Phase.READY
+
+    @property
+    def hung(self) -> bool:
+        return not self.reachable or self.state.phase == Phase.STALLED
+
+    def view(self) -> MemberView:
+        return MemberView(self.address, self.reachable, self.state)
+
+
+class Members:
+    def __init__(
+        self,
+        names: Sequence[tuple[str, int]],
+        service_uid: str,
+        clock: AwakeClock,
+        polls_a_second: float,
+        on_change: Callable[[], None],
+    ) -> None:
+        self._service_uid, self._clock, self._on_change = service_uid, clock, on_change
+        self._polls_a_second = polls_a_second
+        self._listed: dict[tuple[str, int], set[str]] = {name: set() for name in names}
+        self._aliases: dict[str, str] = {}
+        self._resolving: asyncio.Task[None] | None = None
+        self._tasks = asyncio.TaskGroup()
+        self.by_address: dict[str, Member] = {}
+        self.surveyed = False
+
+    def find(self, host: str, port: int) -> Member | None:
+        address = join_address(host, port)
+        return self.by_address.get(self._aliases.get(address, address))
+
+    def bench(self, member: Member) -> None:
+        member.benched = True
+        self._on_change()
+
+    async def run(self) -> None:
+        async with self._tasks:
+            while True:
+                await self.refresh()
+                self.surveyed = True
+                await asyncio.sleep(_RESOLVE_EVERY)
+
+    async def refresh(self) -> None:
+        """Resolve the names, and hear from whoever is new. Callers that come together share one look-up."""
+        if not self._resolving or self._resolving.done():
+            self._resolving = self._tasks.create_task(self._resolve_all())
+        await asyncio.shield(self._resolving)
+
+    async def _resolve_all(self) -> None:
+        for name in self._listed:
+            await self._resolve(*name)
+        deadline = monotonic() + 1.0
+        while not all(m.polled for m in self.by_address.values()) and monotonic() < deadline:
+            await asyncio.sleep(0.01)
+
+    async def _resolve(self, name: str, port: int) -> None:
+        try:
+            found = await asyncio.get_running_loop().getaddrinfo(name, port, type=socket.SOCK_STREAM)
+        except OSError as error:
+            # A headless Service with no pods has no name. Any other failure says nothing about the pods.
+            if error.errno == socket.EAI_NONAME:
+                self._listed[name, port] = set()
+            return
+        # A dual-stack pod is one member.
+        hosts = [str(entry[4][0]) for entry in found if entry[0] == socket.AF_INET]
+        hosts = hosts or [str(entry[4][0]) for entry in found]
+        self._listed[name, port] = {join_address(host, port) for host in hosts}
+        self._aliases[join_address(name, port)] = join_address(hosts[0], port) if len(hosts) == 1 else ""
+        for host in hosts:
+            if join_address(host, port) not in self.by_address:
+                member = Member(host, port, self._clock.now())
+                self.by_address[member.address] = member
+                self._tasks.create_task(self._follow(member))
+
+    async def _follow(self, member: Member) -> None:
+        while member.reachable or member.pool.calls or self._is_listed(member):
+            self._adopt(member, await self._poll(member))
+            member.pool.sweep(monotonic())
+            pause = min(max(len(self.by_address) / self._polls_a_second, _FASTEST_POLL), _SLOWEST_POLL)
+            await asyncio.sleep(pause * random.uniform(0.8, 1.2))
+        del self.by_address[member.address]
+        member.pool.close()
+        member.admin.close()
+
+    def _is_listed(self, member: Member) -> bool:
+        return any(member.address in addresses for addresses in self._listed.values())
+
+    async def _poll(self, member: Member) -> MemberState | None:
+        began = self._clock.now()
+        try:
+            async with asyncio.timeout(_POLL_SECONDS):
+                status, body = await member.admin.fetch(b"/state")
+            state = _read_state(body)
+        except (TimeoutError, Failure, ValueError, msgspec.MsgspecError) as error:
+            we_slept = isinstance(error, TimeoutError) and self._clock.now() - began < _POLL_SECONDS / 2
+            our_fault = we_slept or (isinstance(error, Failure) and error.cause == Cause.EXHAUSTED)
+            return member.state if our_fault and member.reachable else None
+        ours = not self._service_uid or state.service == self._service_uid
+        return state if status == 200 and state.boot and ours else None
+
+    def _adopt(self, member: Member, state: MemberState | None) -> None:
+        before = _routing_facts(member)
+        member.polled, member.benched, member.reachable = True, False, state is not None
+        if state:
+            member.state, member.seen = state, self._clock.now()
+            own = len(member.pool.calls)
+            member.load = state.queued_tokens if state.role == "prefill" else max(state.inflight, own)
+        after = _routing_facts(member)
+        if after != before:
+            member.header = b"%b: %b\r\n" % (MEMBER_HEADER, identity(member.state))
+            if after[:2] != before[:2]:
+                phase = member.state.phase if member.reachable else "unreachable"
+                log.info("member %s (%s) is %s", member.address, member.state.pod, phase)
+            self._on_change()
+
+
+def _routing_facts(member: Member) -> tuple[object, ...]:
+    state = member.state
+    return member.reachable, state.phase, member.benched, state.boot, state.pairs

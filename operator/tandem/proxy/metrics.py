@@ -1,0 +1,105 @@
+"""Prometheus metrics that router and sidecar share."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
+
+from prometheus_client.exposition import generate_latest
+from prometheus_client.metrics_core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+CONTENT_TYPE = b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n"
+
+_WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
+_GAPS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
+
+
+class Histogram:
+    """The library's own takes a lock and walks its buckets, which is too dear to do for every token."""
+
+    __slots__ = ("bounds", "counts", "total")
+
+    def __init__(self, bounds: Iterable[float]) -> None:
+        self.bounds = [float(bound) for bound in bounds]
+        self.counts = [0] * (len(self.bounds) + 1)
+        self.total = 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.total += value
+
+
+class Metrics(Collector):
+    def __init__(self, program: str) -> None:
+        self._prefix = f"tandem_{program}_"
+        self._families: list[Callable[[], Metric]] = []
+        self.requests = self.counter("requests", "Requests ended; 499: the client left.", "route", "status")
+        self.refusals = self.counter("refusals", "Requests ended by an error of Tandem's own.", "reason")
+        self.duration = self.histogram("request_duration_seconds", "From arrival to the end.")
+        self.first_token = self.histogram("time_to_first_token_seconds", "Until a stream's first event.")
+        self.token_gap = self.histogram("inter_token_latency_seconds", "Between a stream's events.", _GAPS)
+        self.per_token = self.histogram("time_per_output_token_seconds", "A stream's mean gap.", _GAPS)
+
+    def counter(self, name: str, help: str, *labels: str) -> Counter[tuple[object, ...]]:
+        counts: Counter[tuple[object, ...]] = Counter() if labels else Counter({(): 0})
+
+        def family() -> Metric:
+            metric = CounterMetricFamily(self._prefix + name, help, labels=labels)
+            for values, count in counts.items():
+                metric.add_metric([str(value) for value in values], count)
+            return metric
+
+        self._families.append(family)
+        return counts
+
+    def gauge(self, name: str, help: str, read: Callable[[], float]) -> None:
+        self._families.append(lambda: GaugeMetricFamily(self._prefix + name, help, value=read()))
+
+    def histogram(self, name: str, help: str, bounds: Iterable[float] = _WAITS) -> Histogram:
+        histogram = Histogram(bounds)
+
+        def family() -> Metric:
+            edges = [*map(str, histogram.bounds), "+Inf"]
+            buckets = list(zip(edges, accumulate(histogram.counts), strict=True))
+            return HistogramMetricFamily(self._prefix + name, help, buckets, histogram.total)
+
+        self._families.append(family)
+        return histogram
+
+    def collect(self) -> Iterator[Metric]:
+        return (family() for family in self._families)
+
+    def render(self) -> bytes:
+        return generate_latest(self)
+
+
+class StreamTimer:
+    """Times one stream. An event counts as a token, which holds unless the engine sends several in one."""
+
+    __slots__ = ("arrived", "first", "gaps", "last", "metrics")
+
+    def __init__(self, metrics: Metrics, arrived: float) -> None:
+        self.metrics, self.arrived = metrics, arrived
+        self.first = self.last = 0.0
+        self.gaps = 0
+
+    def tap(self, piece: bytes, now: float) -> None:
+        if not self.first:
+            self.first = self.last = now
+            self.metrics.first_token.observe(now - self.arrived)
+        elif events := piece.count(b"}\n\n"):
+            histogram, gap = self.metrics.token_gap, now - self.last
+            histogram.counts[bisect_left(histogram.bounds, gap / events)] += events
+            histogram.total += gap
+            self.gaps += events
+            self.last = now
+
+    def finish(self) -> None:
+        if self.gaps:
+            self.metrics.per_token.observe((self.last - self.first) / self.gaps)

@@ -1,0 +1,305 @@
+"""The calling side: pooled connections to one address, and calls whose answers can be held or piped."""
+
+import asyncio
+import errno
+from collections.abc import Callable
+from time import monotonic
+from typing import Self, cast
+
+import httptools
+
+from tandem.proxy.relay.errors import Cause, Failure
+from tandem.proxy.relay.exchange import Exchange
+from tandem.proxy.relay.headers import HOP_BY_HOP, JSON, Headers, crossing
+
+CONNECT_SECONDS = 3.0
+HELD_BYTES = 1 << 20  # an answer up to this size is held until it is whole, so a break can still be retried
+_WHOLE_BYTES = 64 << 20
+_HEAD_BYTES = 256 << 10
+_NOT_RELAYED = HOP_BY_HOP | {b"x-request-id", b"server"}
+_OUR_OWN_LACK = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL)
+
+Body = bytes | bytearray
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+class Pool:
+    def __init__(self, host: str, port: int, idle_seconds: float) -> None:
+        self.host, self.port = host, port
+        self.address = join_address(host, port)
+        self.idle_seconds = idle_seconds
+        self.idle: dict[Link, float] = {}  # since when; the newest last
+        self.calls: set[Call] = set()
+        self._host_line = self.address.encode()
+
+    def call(self, method: bytes, target: bytes, headers: bytes = b"", body: Body = b"") -> "Call":
+        """A call, to be closed. Its first wait sends it, and closing cancels whatever is unfinished."""
+        form = b"%b %b HTTP/1.1\r\nhost: %b\r\n%bcontent-length: %d\r\n\r\n"
+        return Call(self, form % (method, target, self._host_line, headers, len(body)), body)
+
+    async def fetch(self, target: bytes, body: bytes = b"", headers: bytes = b"") -> tuple[int, bytes]:
+        """GET, or POST if there is a body: the status and the whole answer."""
+        with self.call(
+            b"POST" if body else b"GET", target, headers + JSON if body else headers, body
+        ) as call:
+            answer = await call.whole()
+            return call.status, answer
+
+    def sweep(self, now: float) -> None:
+        for link in [link for link, since in self.idle.items() if now - since > self.idle_seconds]:
+            del self.idle[link]
+            link.transport.close()
+
+    def close(self) -> None:
+        self.idle_seconds = -1.0
+        self.sweep(monotonic())
+
+    def take(self) -> "Link | None":
+        while self.idle:
+            link, since = self.idle.popitem()
+            if monotonic() - since < self.idle_seconds and not link.transport.is_closing():
+                return link
+            link.transport.close()
+        return None
+
+    async def connect(self) -> "Link":
+        loop = asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                return (await loop.create_connection(lambda: Link(self), self.host, self.port))[1]
+        except ConnectionRefusedError:
+            raise Failure(Cause.REFUSED, "the connection was refused") from None
+        except OSError as error:
+            cause = Cause.EXHAUSTED if error.errno in _OUR_OWN_LACK else Cause.UNREACHABLE
+            raise Failure(cause, f"no connection: {error.strerror or 'timed out'}") from None
+
+
+class Call:
+    __slots__ = (
+        "body", "complete", "failure", "head", "headers", "heard", "link", "payload", "pool", "sink",
+        "status", "streaming", "tap", "wakeup", "wanted",
+    )  # fmt: skip
+
+    def __init__(self, pool: Pool, head: bytes, payload: Body) -> None:
+        self.pool, self.head, self.payload = pool, head, payload
+        self.link: Link | None = None
+        self.status = self.wanted = 0
+        self.headers: Headers = {}
+        self.body = b""  # what has come and is not yet piped
+        self.streaming = self.complete = False
+        self.heard = 0.0  # when the peer last sent anything
+        self.failure: Failure | None = None
+        self.wakeup: asyncio.Future[None] | None = None
+        self.sink: Exchange | None = None
+        self.tap: Callable[[bytes, float], None] | None = None
+        pool.calls.add(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.pool.calls.discard(self)
+        if self.sink:
+            self.sink.source = None
+        if self.link:
+            self.link.drop()
+        self.sink = self.tap = self.failure = None
+
+    async def answer(self) -> None:
+        """Wait until there is something to pass on: a stream's first bytes, or any other answer whole."""
+        link = self.pool.take()
+        if link:
+            try:
+                return await self._ask(link)
+            except Failure as failure:
+                # The peer may have closed a pooled connection just as we wrote to it.
+                if self.heard or failure.cause != Cause.CLOSED:
+                    raise
+                self.failure = None
+        try:
+            fresh = await self.pool.connect()
+        except Failure as failure:
+            raise (Failure(Cause.CLOSED, "the connection was closed") if link else failure) from None
+        return await self._ask(fresh)
+
+    async def more(self) -> None:
+        """Wait for `body` to grow, or for the answer to end."""
+        self.wanted = len(self.body) + 1
+        await self._wait()
+
+    async def whole(self) -> bytes:
+        await self.answer()
+        return self.body if self.complete else await self.rest()
+
+    async def rest(self) -> bytes:
+        """The whole answer of a call that has been sent."""
+        self.wanted = _WHOLE_BYTES
+        await self._wait()
+        if not self.complete:
+            raise Failure(Cause.CLOSED, f"the answer exceeds {_WHOLE_BYTES} bytes")
+        return self.body
+
+    async def pipe(self, sink: Exchange, tap: Callable[[bytes, float], None], headers: bytes = b"") -> None:
+        """Pass the answer on as it comes. `tap` sees each piece of a stream, which the caller then ends."""
+        headers += crossing(self.headers, _NOT_RELAYED)
+        first, self.body, self.payload = self.body, b"", b""
+        if self.complete and not self.streaming:
+            sink.respond(self.status, first, headers)
+            return
+        self.sink, sink.source = sink, self
+        if self.streaming:
+            self.tap = tap
+            tap(first, self.heard)
+        sink.begin(self.status, headers, first, streaming=self.streaming)
+        self.wanted = 1
+        await self._wait()
+        if not self.streaming:
+            sink.end()
+
+    def abort(self, failure: Failure) -> None:
+        if self.complete or self.failure:
+            return
+        self.failure = failure
+        if self.link:
+            self.link.drop()
+        self.wake()
+
+    def pause(self) -> None:
+        if self.link and not self.link.transport.is_closing():
+            self.link.paused = True
+            self.link.transport.pause_reading()
+
+    def resume(self) -> None:
+        if self.link:
+            self.link.resume()
+
+    async def _ask(self, link: "Link") -> None:
+        self.link, link.call = link, self
+        if link.transport.is_closing():
+            self.abort(Failure(Cause.CLOSED, "the connection was closed"))
+        elif not self.failure:
+            link.transport.writelines((self.head, self.payload) if self.payload else (self.head,))
+        self.wanted = HELD_BYTES
+        await self._wait()
+
+    async def _wait(self) -> None:
+        while not (self.failure or self.complete or len(self.body) >= self.wanted):
+            self.wakeup = asyncio.get_running_loop().create_future()
+            await self.wakeup
+        if self.failure:
+            raise self.failure
+
+    def wake(self) -> None:
+        if self.wakeup and not self.wakeup.done():
+            self.wakeup.set_result(None)
+
+
+class Link(asyncio.Protocol):
+    """One connection. It serves one call at a time, and goes back to its pool after a whole answer."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.call: Call | None = None
+        self.parts: list[bytes] = []
+        self.on_body = self.parts.append  # no Python frame for each token
+        self.parser = httptools.HttpResponseParser(self)
+        self.head_size = 0
+        self.paused = self.ended = self.reusable = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.pool.idle.pop(self, None)
+        del self.parser  # it refers back to us
+        if call := self.call:
+            framed = b"content-length" in call.headers or b"transfer-encoding" in call.headers
+            if call.status and not framed and exc is None:
+                self._finish(call)
+            else:
+                call.abort(Failure(Cause.CLOSED, "the connection was closed"))
+
+    def data_received(self, data: bytes) -> None:
+        call = self.call
+        if call is None:
+            self.transport.abort()
+            return
+        call.heard = now = monotonic()
+        broken = False
+        try:
+            self.parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            broken = True
+        if parts := self.parts:
+            piece = parts.pop() if len(parts) == 1 else b"".join(parts)
+            parts.clear()
+            if sink := call.sink:
+                sink.write(piece)
+                if call.tap:
+                    call.tap(piece, now)
+            else:
+                call.body += piece
+                if len(call.body) >= call.wanted:
+                    call.wake()
+        elif not call.status:
+            self.head_size += len(data)
+            broken |= self.head_size > _HEAD_BYTES
+        if self.ended:
+            self.reusable &= not broken
+            self._finish(call)
+        elif broken:
+            call.abort(Failure(Cause.CLOSED, "the answer is not valid HTTP"))
+
+    def on_message_begin(self) -> None:
+        if self.ended:
+            raise ValueError("a second answer to one request")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if (call := self.call) and not call.status:
+            headers, name = call.headers, name.lower()
+            headers[name] = headers[name] + b", " + value if name in headers else value
+
+    def on_headers_complete(self) -> None:
+        call, status = self.call, self.parser.get_status_code()
+        assert call
+        if status < 200:
+            call.headers.clear()
+            return
+        call.status = status
+        if call.headers.get(b"content-type", b"").startswith(b"text/event-stream"):
+            call.streaming, call.wanted = True, 1
+
+    def on_message_complete(self) -> None:
+        if self.call and self.call.status:
+            self.ended = True
+            self.reusable = self.parser.should_keep_alive()
+
+    def resume(self) -> None:
+        if self.paused and not self.transport.is_closing():
+            self.paused = False
+            self.transport.resume_reading()
+
+    def drop(self) -> None:
+        """Hang up in mid-call, which is how an engine learns that the work is no longer wanted."""
+        if call := self.call:
+            call.link = self.call = None
+        self.transport.abort()
+
+    def _finish(self, call: Call) -> None:
+        call.complete = True
+        call.link = self.call = None
+        call.wake()
+        # An answer that came before we had sent the whole request leaves the connection in doubt.
+        if self.reusable and self.pool.idle_seconds > 0 and not self.transport.get_write_buffer_size():
+            self.ended = self.reusable = False
+            self.head_size = 0
+            self.resume()
+            self.pool.idle[self] = call.heard
+        else:
+            self.transport.abort()

@@ -1,0 +1,44 @@
+"""The two ways in which a request ends badly: we refuse it, or a call that we made fails."""
+
+import msgspec
+
+REFUSAL_HEADER = b"x-tandem-refusal"
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class Refusal(Exception):
+    """An answer of our own, in OpenAI's shape. Its header tells the next hop that no engine said this."""
+
+    def __init__(self, status: int, code: str, message: str, headers: bytes = b"") -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        retry = b"retry-after: 1\r\n" if status in (429, 503) else b""
+        self.headers = b"%b: %b\r\n%b%b" % (REFUSAL_HEADER, code.encode(), retry, headers)
+
+    @property
+    def body(self) -> bytes:
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        error = {"message": str(self), "type": kind, "param": None, "code": self.code}
+        return msgspec.json.encode({"error": error})
+
+
+class Cause:
+    REFUSED = "refused"  # nothing listens there
+    UNREACHABLE = "unreachable"  # no connection for another reason, so nothing was sent
+    EXHAUSTED = "exhausted"  # this process is out of sockets or memory
+    CLOSED = "closed"  # the peer hung up, or spoke something other than HTTP
+    STALLED = "stalled"
+
+
+class Failure(Exception):
+    """A call ended without a whole answer."""
+
+    def __init__(self, cause: str, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+    @property
+    def unsent(self) -> bool:
+        return self.cause in (Cause.REFUSED, Cause.UNREACHABLE, Cause.EXHAUSTED)

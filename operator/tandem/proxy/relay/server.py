@@ -1,0 +1,339 @@
+"""The listening side: reads requests within limits, and runs one handler at a time for each connection."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from time import monotonic
+from typing import cast
+
+import httptools
+
+from tandem.proxy.relay.errors import Refusal
+from tandem.proxy.relay.exchange import Exchange
+
+log = logging.getLogger(__name__)
+
+_NEVER = float("inf")
+_PIPELINE_DEPTH = 8
+_LINGER = 5.0  # closing on unread input resets the connection, and the client would lose our answer
+
+
+@dataclass
+class Limits:
+    head_bytes: int = 64 << 10
+    body_bytes: int = 32 << 20
+    buffered_bytes: int = 256 << 20  # all request bodies together; never less than two of the largest
+    connections: int = 16384
+    idle_seconds: float = 75.0  # longer than our own pools keep a connection
+    head_seconds: float = 10.0
+    body_seconds: float = 30.0  # the most credit that a sender can have
+    body_rate: float = 4096.0  # each this many bytes earn it a second
+    unread_seconds: float = 60.0
+    request_seconds: float = 3600.0
+
+
+class Server:
+    """`screen` sees a request before its body is read, and `handle` after. Either may raise a Refusal."""
+
+    def __init__(
+        self,
+        handle: Callable[[Exchange], Awaitable[None]],
+        screen: Callable[[Exchange], None] = lambda _: None,
+        report: Callable[[Exchange], None] = lambda _: None,
+        limits: Limits | None = None,
+    ) -> None:
+        self.handle, self.screen, self.report = handle, screen, report
+        self.limits = limits or Limits()
+        self.connections: set[Connection] = set()
+        self.buffered = 0
+        self.keep_alive = True
+
+    async def listen(self, host: str, port: int) -> None:
+        loop = asyncio.get_running_loop()
+        self.listener = await loop.create_server(lambda: Connection(self), host or None, port, backlog=4096)
+
+    def sweep(self, now: float) -> None:
+        """Enforce the deadlines. One pass now and then costs less than a timer for each request."""
+        for connection in [c for c in self.connections if min(c.deadline, c.unread_deadline) < now]:
+            connection.expire(now)
+
+    def release(self, exchange: Exchange) -> None:
+        """Let go of a request's body, as soon as it will not be sent again."""
+        self.buffered -= len(exchange.body)
+        exchange.body = bytearray()
+
+    @property
+    def busy(self) -> bool:
+        return any(connection.busy for connection in self.connections)
+
+    def interrupt(self, refusal: Refusal) -> None:
+        for connection in self.connections:
+            connection.interrupt(refusal)
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        self.limits = server.limits
+        self.parser = httptools.HttpRequestParser(self)
+        self.reading: Exchange | None = None
+        self.queue: deque[Exchange] = deque()
+        self.current: Exchange | None = None
+        self.wakeup: asyncio.Future[None] | None = None
+        self.interruption: Refusal | None = None
+        self.deadline = monotonic() + self.limits.idle_seconds
+        self.unread_deadline = _NEVER
+        self.target = b""
+        self.head_size = self.undigested = 0
+        self.in_body = self.owes_continue = self.deaf = self.throttled = False
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.current or self.queue or self.reading or self.transport.get_write_buffer_size())
+
+    # The transport's callbacks.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.server.connections.add(self)
+        self.loop = asyncio.get_running_loop()
+        self.task = self.loop.create_task(self._serve())
+        if len(self.server.connections) > self.limits.connections:
+            self._reject(Refusal(503, "too_many_connections", "Too many connections."))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.server.connections.discard(self)
+        self._forget_unanswered()
+        self.interruption = None
+        self.task.cancel()
+        del self.parser  # it refers back to us, and the collector would keep the buffers for long
+
+    def data_received(self, data: bytes) -> None:
+        while not self.deaf:
+            self.undigested += len(data)
+            try:
+                self.parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._decline_upgrade() + data[upgrade.args[0] :]
+            except httptools.HttpParserError as error:
+                cause = error.__context__
+                reason = Refusal(400, "bad_request", f"The request is not valid HTTP: {error}.")
+                self._reject(cause if isinstance(cause, Refusal) else reason)
+            else:
+                # The parser collects a header in silence, however long it is.
+                if self.undigested > self.limits.head_bytes:
+                    self._reject(self._head_too_large())
+                return
+
+    def pause_writing(self) -> None:
+        self.unread_deadline = monotonic() + self.limits.unread_seconds
+        if self.current and self.current.source:
+            self.current.source.pause()
+
+    def resume_writing(self) -> None:
+        self.unread_deadline = _NEVER
+        if self.current and self.current.source:
+            self.current.source.resume()
+        self._wake()
+
+    # The parser's callbacks.
+
+    def on_message_begin(self) -> None:
+        self.reading = exchange = Exchange(self.transport)
+        self.target = b""
+        self.head_size = self.undigested = 0
+        self.in_body = False
+        if not self.current:
+            self.deadline = exchange.arrived + self.limits.head_seconds
+
+    def on_url(self, part: bytes) -> None:
+        self.target += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self.reading and not self.in_body:  # trailers are dropped
+            self.head_size += len(name) + len(value) + 4
+            headers, name = self.reading.headers, name.lower()
+            headers[name] = headers[name] + b", " + value if name in headers else value
+
+    def on_headers_complete(self) -> None:
+        exchange, parser = self.reading, self.parser
+        assert exchange
+        self.in_body = True
+        self.undigested = 0
+        exchange.method = parser.get_method()
+        if self.head_size + len(self.target) > self.limits.head_bytes:
+            raise self._head_too_large()
+        if parser.should_upgrade():
+            return
+        exchange.path, _, exchange.query = _origin_form(self.target).partition(b"?")
+        exchange.modern = parser.get_http_version() == "1.1"
+        exchange.keep_alive = parser.should_keep_alive()
+        self.server.screen(exchange)
+        self._check_framing(exchange)
+        if not self.current:
+            self.deadline = monotonic() + self.limits.body_seconds
+            if not self.queue:
+                self._send_continue()
+
+    def on_body(self, part: bytes) -> None:
+        assert self.reading
+        size, limits, body = len(part), self.limits, self.reading.body
+        self.undigested = 0
+        if len(body) + size > limits.body_bytes:
+            raise self._body_too_large()
+        if self.server.buffered + size > max(limits.buffered_bytes, 2 * limits.body_bytes):
+            raise Refusal(503, "buffers_full", "Too many large requests are being read at once.")
+        self.server.buffered += size
+        body += part
+        if not self.current:
+            self.deadline = min(self.deadline + size / limits.body_rate, monotonic() + limits.body_seconds)
+
+    def on_message_complete(self) -> None:
+        if self.reading and not self.parser.should_upgrade():
+            self.deaf = not self.reading.keep_alive
+            self._enqueue(self.reading)
+
+    # Reading.
+
+    def _check_framing(self, exchange: Exchange) -> None:
+        headers = exchange.headers
+        if exchange.modern and b"host" not in headers:
+            raise Refusal(400, "bad_request", "An HTTP/1.1 request needs a Host header.")
+        if (coding := headers.get(b"transfer-encoding")) is not None:
+            if coding.strip().lower() != b"chunked" or not exchange.modern:
+                raise Refusal(400, "bad_request", "Transfer-Encoding must be chunked, over HTTP/1.1.")
+        elif int(headers.get(b"content-length", 0)) > self.limits.body_bytes:
+            raise self._body_too_large()
+        if (expect := headers.get(b"expect")) and exchange.modern:
+            if expect.strip().lower() != b"100-continue":
+                raise Refusal(417, "bad_request", "Expect must be 100-continue.")
+            self.owes_continue = True
+
+    def _send_continue(self) -> None:
+        if self.owes_continue and not self.transport.is_closing():
+            self.owes_continue = False
+            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def _decline_upgrade(self) -> bytes:
+        """Java and `curl --http2` offer h2c, so the parser skips their body: the head to parse instead."""
+        exchange = self.reading
+        assert exchange
+        if exchange.headers.pop(b"upgrade", None) is None:
+            self._reject(Refusal(405, "method_not_allowed", "CONNECT is not served."))
+        version = self.parser.get_http_version().encode()
+        lines = b"".join(b"%b: %b\r\n" % item for item in exchange.headers.items())
+        self.parser = httptools.HttpRequestParser(self)
+        return b"%b %b HTTP/%b\r\n%b\r\n" % (exchange.method, self.target, version, lines)
+
+    def _head_too_large(self) -> Refusal:
+        return Refusal(431, "headers_too_large", f"The headers exceed {self.limits.head_bytes} bytes.")
+
+    def _body_too_large(self) -> Refusal:
+        message = f"The body exceeds {self.limits.body_bytes} bytes (router.maxRequestSize)."
+        return Refusal(413, "request_too_large", message)
+
+    def _reject(self, refusal: Refusal) -> None:
+        """Answer in its turn the request that is being read, and read no more."""
+        if self.deaf:
+            return
+        exchange = self.reading or Exchange(self.transport)
+        exchange.refusal, exchange.keep_alive = refusal, False
+        self.server.release(exchange)
+        self.deaf = True
+        self._enqueue(exchange)
+
+    def _forget_unanswered(self) -> None:
+        for exchange in (*self.queue, self.reading):
+            if exchange:
+                self.server.release(exchange)
+        self.deaf, self.reading = True, None
+        self.queue.clear()
+
+    def _enqueue(self, exchange: Exchange) -> None:
+        self.reading = None
+        self.owes_continue = False
+        self.queue.append(exchange)
+        if len(self.queue) > _PIPELINE_DEPTH and not self.throttled:
+            self.throttled = True
+            self.transport.pause_reading()
+        self._wake()
+
+    # Answering.
+
+    def _wake(self) -> None:
+        if self.wakeup and not self.wakeup.done():
+            self.wakeup.set_result(None)
+
+    async def _serve(self) -> None:
+        while True:
+            while not self.queue or self.unread_deadline != _NEVER:
+                self.wakeup = self.loop.create_future()
+                await self.wakeup
+            self.current = exchange = self.queue.popleft()
+            self.deadline = monotonic() + self.limits.request_seconds
+            exchange.keep_alive &= self.server.keep_alive
+            try:
+                if exchange.refusal:
+                    raise exchange.refusal
+                await self.server.handle(exchange)
+            except Refusal as refusal:
+                exchange.refuse(refusal.with_traceback(None))
+            except asyncio.CancelledError:
+                if not self.interruption:
+                    raise
+                self.task.uncancel()
+                exchange.refuse(self.interruption)
+            except Exception:
+                log.exception("request %s failed", exchange.id.decode())
+                exchange.refuse(Refusal(500, "internal_error", "Tandem failed; its log has the cause."))
+            finally:
+                self.current = self.interruption = None
+                self.server.release(exchange)
+                self.server.report(exchange)
+            if not exchange.keep_alive or self.transport.is_closing():
+                self._hang_up(linger=exchange.refusal is not None or not self.deaf)
+                return
+            self._await_next()
+
+    def _await_next(self) -> None:
+        wait = self.limits.body_seconds if self.reading else self.limits.idle_seconds
+        self.deadline = monotonic() + wait
+        if not self.queue:
+            self._send_continue()
+            if self.throttled:
+                self.throttled = False
+                self.transport.resume_reading()
+
+    def _hang_up(self, *, linger: bool) -> None:
+        self._forget_unanswered()
+        self.deadline = monotonic() + _LINGER
+        if not linger:
+            self.transport.close()
+        elif not self.transport.is_closing():
+            self.transport.resume_reading()
+            self.transport.write_eof()
+
+    def interrupt(self, refusal: Refusal) -> None:
+        if self.current and not self.interruption:
+            self.interruption = refusal
+            self.task.cancel()
+
+    def expire(self, now: float) -> None:
+        if self.unread_deadline < now:
+            self.transport.abort()
+        elif self.current:
+            message = f"No whole answer within {self.limits.request_seconds:g}s (router.requestTimeout)."
+            self.interrupt(Refusal(504, "request_timeout", message))
+        elif self.reading:
+            self._reject(Refusal(408, "slow_request", "The request arrived too slowly."))
+        elif not self.queue:
+            self.unread_deadline = min(self.unread_deadline, now + self.limits.unread_seconds)
+            self.transport.close()
+
+
+def _origin_form(target: bytes) -> bytes:
+    if target.startswith(b"/"):
+        return target
+    return b"/" + target.partition(b"://")[2].partition(b"/")[2]

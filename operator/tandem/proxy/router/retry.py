@@ -1,0 +1,62 @@
+"""Whether a failed attempt may be made again elsewhere. No I/O."""
+
+from tandem.proxy.prefiller import UNKNOWN_PREFILL
+from tandem.proxy.relay.errors import Cause, Failure
+
+MOST_ATTEMPTS = 5
+
+# Why an attempt failed; also the `reason` label of the retry counter.
+UNAVAILABLE = "unavailable"  # the member did not take it
+FULL = "full"
+CLOSED = "closed"  # the member's sidecar went away with it
+ENGINE_FAULT = "engine_fault"  # an engine stalled, died or failed with it
+
+_BY_REFUSAL = {
+    b"queue_full": FULL,
+    b"buffers_full": FULL,
+    b"too_many_connections": FULL,
+    b"not_ready": UNAVAILABLE,
+    b"wrong_member": UNAVAILABLE,
+    b"shutting_down": UNAVAILABLE,
+    UNKNOWN_PREFILL.encode(): UNKNOWN_PREFILL,
+    b"request_timeout": None,
+}
+
+
+def reason_for_answer(status: int, refusal: bytes | None) -> str | None:
+    """None if the answer is the client's to have."""
+    if refusal in _BY_REFUSAL:
+        return _BY_REFUSAL[refusal]
+    # 501 is how llama.cpp says that a route is switched off, and every member would say it.
+    return ENGINE_FAULT if status >= 500 and status != 501 else None
+
+
+def reason_for_failure(failure: Failure) -> str:
+    if failure.unsent:
+        return UNAVAILABLE
+    return ENGINE_FAULT if failure.cause == Cause.STALLED else CLOSED
+
+
+class Budget:
+    """Retries that repeat an engine's work may add a fifth to the traffic, so they feed no overload."""
+
+    SHARE = 0.2
+    A_SECOND = 10.0
+    BURST = 2048.0  # all that one large engine holds when it dies
+
+    def __init__(self) -> None:
+        self._credit = self.BURST
+
+    def earn(self, requests: int, seconds: float) -> None:
+        self._credit = min(self._credit + requests * self.SHARE + seconds * self.A_SECOND, self.BURST)
+
+    def allows(self, reasons: list[str]) -> bool:
+        """`reasons` has one entry for each failed attempt of a request. Spends the credit that it grants."""
+        # The request itself may be what stalls engines, so it gets to meet two at most.
+        if len(reasons) >= MOST_ATTEMPTS or reasons.count(ENGINE_FAULT) > 1:
+            return False
+        if reasons[-1] in (CLOSED, ENGINE_FAULT):
+            if self._credit < 1:
+                return False
+            self._credit -= 1
+        return True

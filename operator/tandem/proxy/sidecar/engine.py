@@ -1,0 +1,177 @@
+"""The engine beside us: calls to it, readings and probes of it, and the marker that gets it restarted."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from time import monotonic
+
+import msgspec
+
+from tandem.engines.wire import Sample, Wire
+from tandem.proxy import events
+from tandem.proxy.clock import TICK, AwakeClock
+from tandem.proxy.relay.client import HELD_BYTES, Call, Pool
+from tandem.proxy.relay.errors import Cause, Failure
+from tandem.proxy.relay.headers import JSON
+from tandem.proxy.sidecar.health import Health
+from tandem.state import RESTART_MARKER, Phase, Settings
+
+log = logging.getLogger(__name__)
+
+KEEP_ALIVE = 4.0  # below the 5 s at which engines close an idle connection unless told otherwise
+_LONGEST_QUOTE = 400
+
+
+class Engine:
+    def __init__(
+        self,
+        address: tuple[str, int],
+        wire: Wire,
+        task: str,
+        run_dir: Path | None,
+        clock: AwakeClock,
+        settings: Callable[[], Settings],
+    ) -> None:
+        self.pool = Pool(*address, KEEP_ALIVE)
+        self.wire, self.clock, self._settings = wire, clock, settings
+        self._probe_path, self._probe_body = wire.probes[task]
+        self._probe: Call | None = None
+        self._marker = run_dir / RESTART_MARKER if run_dir else None
+        self._marked: bool | None = None  # unknown at first: an earlier sidecar may have left one
+        self.health = Health(clock.now())
+        self.phase: str = Phase.STARTING
+        self.sample = Sample()
+        self.sampled = 0.0  # when that reading was asked for
+        self._newest_arrived = 0.0
+        self.metrics_text = b""
+        self.on_sample: Callable[[Sample, float], None] = lambda sample, asked: None
+        self.worked = False  # set for each token, and passed to `health` once a tick
+
+    def tick(self) -> None:
+        health, now, settings = self.health, self.clock.now(), self._settings()
+        if self.worked:
+            self.worked = False
+            health.saw_work(now)
+        if self._probe and health.worked and health.probed is None:
+            self._probe.abort(Failure(Cause.STALLED, "other work has answered for it"))
+        health.judge(now, settings)
+        phase = health.phase(now, settings)
+        if phase != self.phase:
+            log.info("the engine is %s. %s", phase, health.detail(now, settings))
+            self.phase = phase
+        if health.hopeless(now, settings):
+            self.abandon_calls()
+        self.pool.sweep(monotonic())
+        self._mark(health.marked)
+
+    def abandon_calls(self) -> None:
+        for call in list(self.pool.calls):
+            if call.head.startswith(b"POST") and (
+                call is not self._probe or self.health.condemned is not None
+            ):
+                call.abort(Failure(Cause.STALLED, "the engine makes no progress"))
+
+    def _mark(self, wanted: bool) -> None:
+        if self._marker and wanted != self._marked:
+            try:
+                if wanted:
+                    self._marker.touch()
+                    log.warning("asking for the engine's restart: %s", self.health.restart_cause)
+                else:
+                    self._marker.unlink(missing_ok=True)
+            except OSError as error:
+                log.error("the restart marker cannot be changed: %s", error)
+            self._marked = wanted
+
+    async def answer(self, call: Call) -> bytes | None:
+        """Wait for a result. If it is a failure of the engine's own, return that error."""
+        try:
+            await call.answer()
+            result: bytes | None = call.body
+            if call.streaming:
+                while (result := events.first_result(call.body)) is None:
+                    if call.complete or len(call.body) > HELD_BYTES:
+                        return None
+                    await call.more()
+        except Failure as failure:
+            self._note(failure)
+            raise
+        assert result is not None
+        return result if call.status >= 500 or (call.streaming and events.is_engine_error(result)) else None
+
+    def _note(self, failure: Failure) -> None:
+        if failure.cause == Cause.REFUSED:
+            self.worked = False
+            self.health.saw_exit(self.clock.now())
+            self.sample, self.metrics_text = Sample(), b""
+            self.tick()
+        elif failure.cause == Cause.EXHAUSTED:
+            self.health.saw_life(self.clock.now())
+
+    async def read(self) -> Sample | None:
+        """The engine's metrics, now. However slowly they come, they count."""
+        asked = self.clock.now()
+        try:
+            status, text = await self.pool.fetch(b"/metrics")
+        except Failure as failure:
+            self._note(failure)
+            return None
+        if status != 200:
+            self.health.listening = True
+            return None
+        sample = self.wire.read_metrics(text)
+        # Readings can overtake each other, and an older one would look like a restart.
+        if asked >= self._newest_arrived:
+            self._newest_arrived = self.clock.now()
+            self.sample, self.sampled, self.metrics_text = sample, asked, text
+            self.health.saw_sample(sample, self.clock.now())
+            self.on_sample(sample, asked)
+        return sample
+
+    async def keep_reading(self) -> None:
+        while True:
+            await self.read()
+            await asyncio.sleep(min(max(self._settings().stall_timeout / 10, 2 * TICK), 1.0))
+
+    async def keep_probing(self) -> None:
+        while True:
+            if self.health.wants_probe(self.clock.now(), self._settings()):
+                await self._send_probe()
+                self.health.ended_probe(self.clock.now())
+            await asyncio.sleep(TICK)
+
+    async def _send_probe(self) -> None:
+        health = self.health
+        health.sent_probe(self.clock.now())
+        with self.pool.call(b"POST", self._probe_path, JSON, self._probe_body) as self._probe:
+            try:
+                await self.answer(self._probe)
+            except Failure as failure:
+                if failure.cause == Cause.CLOSED and not health.error:
+                    health.error = "the engine closed the connection on a one-token request"
+                return
+            finally:
+                probe, self._probe = self._probe, None
+        health.listening = True
+        if probe.status == 200:
+            health.saw_work(self.clock.now())
+            self.tick()
+            return
+        health.error = f"a one-token request got {probe.status}: {quote(probe.body)}"
+        # It dislikes our probe, which no restart would mend. A client's 4xx is no such sign: a front end
+        # gives those while the engine behind it hangs.
+        if probe.status < 500 and probe.status != 429:
+            health.saw_life(self.clock.now())
+
+
+def quote(error: bytes) -> str:
+    """An engine's error in its own words, on one line."""
+    try:
+        found = msgspec.json.decode(error)
+    except (ValueError, msgspec.MsgspecError, RecursionError):
+        found = error.decode(errors="replace")
+    for key in ("error", "message"):
+        if isinstance(found, dict) and key in found:
+            found = found[key]
+    return " ".join(str(found).split())[:_LONGEST_QUOTE]

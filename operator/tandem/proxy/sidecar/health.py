@@ -1,0 +1,122 @@
+"""Health is progress: signs of life go in; a phase, a wish for a probe and a restart come out. No I/O."""
+
+import secrets
+
+from tandem.engines.wire import Sample
+from tandem.state import Phase, Settings
+
+_PROBE_AFTER = 1 / 3  # of the stall time-out
+_PROBE_PAUSE = 0.5
+_SENTENCE_SECONDS = 60.0  # if nobody has restarted the engine by then, nobody will
+_GIVE_UP_AFTER = 5  # stall time-outs, where the engine is never restarted
+
+
+class Health:
+    def __init__(self, now: float) -> None:
+        self.error = ""  # the engine's last; it outlives the run, since it may be why the run ended
+        self.restarts = 0
+        self.restart_cause = ""
+        self._begin_run(now)
+
+    def _begin_run(self, now: float) -> None:
+        self.boot = secrets.token_hex(8)
+        self.began = self.life = now
+        self.sample: Sample | None = None
+        self.listening = False
+        self.worked = False  # we have seen this run work
+        self.probed: float | None = None  # when the first probe since the last sign of life was sent
+        self.next_probe = now
+        self.condemned: float | None = None
+        self.marked = False  # the kubelet is being asked for a restart
+
+    def saw_work(self, now: float) -> None:
+        self.saw_life(now)
+        self.worked = self.listening = True
+        self.error = ""
+
+    def saw_life(self, now: float) -> None:
+        self.life, self.probed = now, None
+
+    def saw_sample(self, sample: Sample, now: float) -> None:
+        last = self.sample
+        if last and sample.progress < last.progress:  # restarted between two readings
+            self._begin_run(now)
+        elif last and sample.progress > last.progress and (self.worked or self._sound_before):
+            # Under a new sidecar a busy engine may leave the probe queued for long. The probe's own first
+            # step must not count, though: it may be the one that kills the engine.
+            self.saw_work(now)
+        elif (last and sample.kv_usage != last.kv_usage) or (sample.progress and not self.has_served):  # a long prefill moves nothing else
+            self.saw_life(now)
+        self.sample, self.listening = sample, True
+
+    @property
+    def _sound_before(self) -> bool:
+        return self.has_served and not self.error
+
+    def saw_exit(self, now: float) -> None:
+        if self.listening:
+            self._begin_run(now)
+
+    def saw_kill(self, now: float) -> None:
+        """The kubelet has begun the restart. Left in place, the marker would kill the next run too."""
+        if self.marked and not self.listening:
+            self._begin_run(now)
+        self.marked = False
+
+    def sent_probe(self, now: float) -> None:
+        if self.probed is None:
+            self.probed = now
+
+    def ended_probe(self, now: float) -> None:
+        self.next_probe = now + _PROBE_PAUSE
+
+    def wants_probe(self, now: float, settings: Settings) -> bool:
+        quiet = now - self.life >= settings.stall_timeout * _PROBE_AFTER
+        return now >= self.next_probe and self.condemned is None and (quiet or not self.worked)
+
+    def silence(self, now: float, settings: Settings) -> float:
+        """How long there has been no progress though some was asked for. An idle engine is not silent."""
+        if self.probed is None:
+            return 0.0
+        return min(now - self.life, now - self.probed + settings.stall_timeout * _PROBE_AFTER)
+
+    @property
+    def has_served(self) -> bool:
+        """Also true of an engine that hung before this sidecar started."""
+        return self.worked or bool(self.sample and self.sample.progress)
+
+    def phase(self, now: float, settings: Settings) -> str:
+        stalled = self.has_served and self.silence(now, settings) >= settings.stall_timeout
+        if stalled or self.condemned is not None:
+            return Phase.STALLED
+        return Phase.READY if self.worked else Phase.STARTING
+
+    def detail(self, now: float, settings: Settings) -> str:
+        phase = self.phase(now, settings)
+        if phase == Phase.STALLED:
+            stall = f"no progress for {settings.stall_timeout:g}s" + (f": {self.error}" if self.error else "")
+            return stall if self.condemned is None else self.restart_cause
+        return self.error if phase == Phase.STARTING else ""
+
+    def hopeless(self, now: float, settings: Settings) -> bool:
+        """Whether the requests that are caught in the engine should be told so."""
+        limit = settings.restart_after or settings.stall_timeout * _GIVE_UP_AFTER
+        return self.condemned is not None or (self.has_served and self.silence(now, settings) >= limit)
+
+    def judge(self, now: float, settings: Settings) -> None:
+        if self.condemned is not None:
+            if now - self.condemned > _SENTENCE_SECONDS:
+                self.condemned, self.marked, self.began = None, False, now
+                self.life = max(self.life, now - settings.stall_timeout)
+            return
+        if self.has_served:
+            limit = max(settings.restart_after, settings.stall_timeout)
+            if settings.restart_after and self.silence(now, settings) >= limit:
+                self._condemn(f"no progress for {limit:g}s", now)
+        elif now - self.began >= settings.startup_timeout:
+            self._condemn(f"no token within startupTimeout ({settings.startup_timeout:g}s)", now)
+
+    def _condemn(self, cause: str, now: float) -> None:
+        self.condemned, self.marked = now, True
+        self.restarts += 1
+        self.restart_cause = f"{cause}: {self.error}" if self.error else cause

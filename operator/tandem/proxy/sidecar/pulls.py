@@ -1,0 +1,72 @@
+"""Whether a decode request that should be pulling KV is stuck. No I/O.
+
+An unstreamed request says nothing until its last token, and a busy engine queues requests for long. So
+silence alone proves nothing, and the engine's gauges have to tell.
+"""
+
+from dataclasses import dataclass
+
+from tandem.engines.wire import Sample
+
+# What to do about a pull.
+STUCK = "stuck"  # give it up, and blame the pair
+UNSAFE = "unsafe"  # give it up: the blocks may have expired
+SUSPECT = "suspect"  # try the pair, which may end it
+
+
+@dataclass(slots=True)
+class Pull:
+    sent: float
+    transfers: int  # the engine's count at that time
+    prompt: bool  # it answers as soon as it has the KV: a stream, or one token
+
+
+@dataclass(frozen=True)
+class Peer:
+    stalled: bool = False
+    gone: bool = False  # or restarted, or the pair is known to be broken
+
+
+class PullWatch:
+    def __init__(self) -> None:
+        self._sample = Sample()
+        self._read = 0.0
+        self._fetching: float | None = None  # since when some request has been waiting for KV
+        self._jammed: float | None = None  # ... and no transfer has ended
+        self._unqueued: float | None = None  # ... and none has been waiting for anything else
+
+    @property
+    def transfers(self) -> int:
+        return self._sample.transfers.count if self._sample.transfers else 0
+
+    def observe(self, sample: Sample, asked: float) -> None:
+        before = self.transfers
+        self._sample, self._read = sample, asked
+        fetching = sample.fetching > 0
+        self._fetching = _since(self._fetching, fetching, asked)
+        self._jammed = _since(self._jammed, fetching and self.transfers == before, asked)
+        self._unqueued = _since(self._unqueued, fetching and sample.waiting <= sample.fetching, asked)
+
+    def has_landed(self, pull: Pull) -> bool:
+        return self._read > pull.sent and not self._sample.waiting and self.transfers > pull.transfers
+
+    def judge(
+        self, pull: Pull, peer: Peer, now: float, life: float, deadline: float, lease: float
+    ) -> str | None:
+        def lasted(since: float | None) -> float:
+            return 0.0 if since is None else self._read - max(since, pull.sent)
+
+        # An engine renews the lease of a queued request, but only while it runs.
+        if peer.stalled or now - max(life, pull.sent) > lease / 2:
+            return UNSAFE
+        if peer.gone and lasted(self._fetching) > 1.0:
+            return UNSAFE
+        if lasted(self._jammed) > deadline or (pull.prompt and lasted(self._unqueued) > deadline):
+            return STUCK
+        return SUSPECT if lasted(self._fetching) > deadline else None
+
+
+def _since(since: float | None, holds: bool, now: float) -> float | None:
+    if not holds:
+        return None
+    return now if since is None else since
