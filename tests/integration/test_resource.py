@@ -10,7 +10,7 @@ from sandbox.process import SandboxError, wait_until
 from tandem.cli import main
 from tandem.render.check import check
 from tandem.render.merge import merge
-from tests.support.specs import AWKWARD, EXAMPLES, FULL, ROOT, accepted, children, manifest, pod, service
+from tests.support.rendering import AWKWARD, EXAMPLES, FULL, ROOT, accepted, children, manifest, pod, service
 
 HUB = {"uri": "hf://org/model"}
 

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from tandem.cli import main
-from tests.support.specs import EXAMPLES, manifest
+from tests.support.rendering import EXAMPLES, manifest
 
 GOOD = yaml.safe_dump(manifest())
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))

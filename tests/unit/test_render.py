@@ -18,7 +18,7 @@ from tandem.render import pool
 from tandem.render.image import TandemImage
 from tandem.render.shared import shared
 from tandem.render.text import literal
-from tests.support.specs import (
+from tests.support.rendering import (
     AWKWARD,
     FULL,
     IMAGE,
