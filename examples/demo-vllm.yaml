@@ -6,6 +6,7 @@ metadata:
 spec:
   model:
     uri: hf://HuggingFaceTB/SmolLM2-135M-Instruct
+    dtype: float32  # most CPUs are several times slower at bfloat16
   engine: {version: "0.33.0"}
   gpu: {vendor: none}
   prefill: {replicas: 1}

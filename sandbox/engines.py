@@ -31,7 +31,7 @@ VLLM_ENV = {
 }
 LLAMACPP_ENV = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "LLAMA_ARG_THREADS": "1"}
 
-_LOOPBACK_ENV = {
+LOOPBACK_ENV = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -66,12 +66,13 @@ def run_vllm(*flags: str, role: str = "") -> contextlib.AbstractContextManager[E
     argv = [str(vllm.prefix() / "bin/vllm"), "serve", model.NAME, "--served-model-name", model.NAME]
     argv += ["--max-model-len", "2048", "--max-num-seqs", "4"]
     argv += ["--enforce-eager", "--kv-cache-memory-bytes", str(256 << 20)]
+    argv += ["--dtype", "float32"]  # bfloat16 is several times slower on a CPU with no instructions for it
     if role:
         kv_role = {"prefill": "kv_producer", "decode": "kv_consumer"}[role]
         transfer = {"kv_connector": "NixlConnector", "kv_role": kv_role, "kv_buffer_device": "cpu"}
         argv += ["--kv-transfer-config", json.dumps(transfer | {"kv_load_failure_policy": "fail"})]
     env = {"HF_HUB_CACHE": str(model.hub_cache()), "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
-    return _run([*argv, *flags], VLLM_ENV | _LOOPBACK_ENV | env)
+    return _run([*argv, *flags], VLLM_ENV | LOOPBACK_ENV | env)
 
 
 def run_llamacpp(*flags: str) -> contextlib.AbstractContextManager[Engine]:

@@ -58,9 +58,18 @@ def _build(path: Path) -> None:
         target = path / SITE / "vllm" / f"{module}.abi3.so"
         target.unlink(missing_ok=True)  # it may be a hard link into uv's cache
         shutil.copy(kernels, target)
+    _let_nixl_sleep(path)
     say("Byte-compiling vLLM, since pods mount it read-only")
     # Unlike the command, the function tolerates the few files that are meant for other Pythons.
     run(python, "-c", "import compileall as c, sys; c.compile_dir(sys.argv[1], quiet=2)", path / SITE)
+
+
+def _let_nixl_sleep(path: Path) -> None:
+    """NIXL's progress thread polls with no time-out, which costs each engine a core even while idle."""
+    bindings = path / SITE / "nixl_cu12/_api.py"
+    text = bindings.read_text().replace("agent_config.pthrDelay = 0", "agent_config.pthrDelay = 10_000")
+    bindings.unlink()  # it may be a hard link into uv's cache
+    bindings.write_text(text)
 
 
 def _compile_kernels(path: Path, source: Path, torch_version: str) -> Path:
