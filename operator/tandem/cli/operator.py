@@ -20,6 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="a Secret for pulling that image, in each service's namespace; may be repeated",
     )
+    parser.add_argument("-n", "--namespace", help="serve only this namespace; default: all")
     parser.add_argument("--health-port", type=int, metavar="PORT", help="serve /healthz on this port")
     parser.add_argument("--log-level", choices=("debug", "info", "warning", "error"), default="info")
     parser.add_argument("--kubeconfig", metavar="FILE", help="default: as kubectl, or the pod's account")
@@ -44,6 +45,6 @@ async def _run(args: argparse.Namespace) -> None:
     liveness = f"http://0.0.0.0:{args.health_port}/healthz" if args.health_port else None
     cluster = await Cluster.connect(args.kubeconfig, args.context)
     try:
-        await operate(cluster, image, liveness)
+        await operate(cluster, image, args.namespace or None, liveness)
     finally:
         await cluster.close()

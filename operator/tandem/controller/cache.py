@@ -89,12 +89,14 @@ class Watch:
         self,
         cluster: Cluster,
         kind: Kind,
+        namespace: str | None,
         selector: Mapping[str, str],
         store: Store,
         trim: Callable[[Object], Object] = lambda obj: obj,
     ) -> None:
         self._cluster = cluster
         self._kind = kind
+        self._path = kind.path(namespace)
         self._selector = selector
         self._store = store
         self._trim = trim
@@ -123,7 +125,7 @@ class Watch:
         position = 0
         # The items of a list do not say what they are.
         identity = {"apiVersion": self._kind.api_version, "kind": self._kind.name}
-        async for page in self._cluster.pages(self._kind.path(), self._selector):
+        async for page in self._cluster.pages(self._path, self._selector):
             objects += [self._trim(identity | item) for item in page.get("items") or ()]
             position = version(page)
         self._store.listed(objects, position)
@@ -131,6 +133,6 @@ class Watch:
 
     async def _follow(self) -> None:
         query = {**self._selector, "resourceVersion": str(self._store.position)}
-        async for event in self._cluster.watch(self._kind.path(), query, random.randint(*WATCH_SECONDS)):
+        async for event in self._cluster.watch(self._path, query, random.randint(*WATCH_SECONDS)):
             obj = event["object"]
             self._store.observed(event["type"], obj if event["type"] == "BOOKMARK" else self._trim(obj))

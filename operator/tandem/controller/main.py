@@ -23,11 +23,11 @@ WORKERS: Final = 8
 CRD_PATIENCE: Final = 60  # seconds
 
 
-async def operate(cluster: Cluster, image: TandemImage, liveness: str | None) -> None:
+async def operate(cluster: Cluster, image: TandemImage, namespace: str | None, liveness: str | None) -> None:
     """Run until a signal says to stop. Any part's failure ends the whole, and Kubernetes restarts it."""
-    await _await_crd(cluster)
+    await _await_crd(cluster, namespace)
     queue: WorkQueue[Key] = WorkQueue(lambda key: reconciler.reconcile(key))
-    world = World(cluster, queue.add)
+    world = World(cluster, namespace, queue.add)
     poller = RouterPoller(queue.add)
     reconciler: Reconciler = Reconciler(cluster, world, poller, image)
 
@@ -41,11 +41,11 @@ async def operate(cluster: Cluster, image: TandemImage, liveness: str | None) ->
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(job) for job in (work(), *(watch.run() for watch in world.watches))]
-            await asyncio.sleep(0)
             await kopf.operator(
                 registry=_handlers(cluster, world, queue),
                 settings=_settings(),
-                clusterwide=True,
+                clusterwide=namespace is None,
+                namespaces=[namespace] if namespace else [],
                 standalone=True,
                 liveness_endpoint=liveness,
             )
@@ -55,10 +55,10 @@ async def operate(cluster: Cluster, image: TandemImage, liveness: str | None) ->
         await poller.close()
 
 
-async def _await_crd(cluster: Cluster) -> None:
+async def _await_crd(cluster: Cluster, namespace: str | None) -> None:
     """kopf looks for the resource once, and Helm makes the CRD and this pod at the same time."""
     for _ in range(CRD_PATIENCE):
-        if await cluster.get(INFERENCE_SERVICE.path(), limit="1") is not None:
+        if await cluster.get(INFERENCE_SERVICE.path(namespace), limit="1") is not None:
             return
         log.info("waiting for the CRD %s.%s", names.PLURAL, names.GROUP)
         await asyncio.sleep(1)

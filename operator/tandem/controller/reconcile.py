@@ -102,9 +102,9 @@ class Reconciler:
             outcome.look_again = True
             plan = plan.repairs_only()
         if not plan.is_empty:
-            await self._carry_out(raw, plan, outcome, rehearse=bool(children))
+            await self._carry_out(raw, plan, outcome, runs=bool(children))
 
-    async def _carry_out(self, raw: Object, plan: Plan, outcome: _Outcome, rehearse: bool) -> None:
+    async def _carry_out(self, raw: Object, plan: Plan, outcome: _Outcome, runs: bool) -> None:
         if not await self._is_current(raw):
             raise _Superseded
         order = list(CHILDREN)
@@ -112,8 +112,9 @@ class Reconciler:
         write: Write | None = None
         try:
             # The API server alone can check a podTemplate, and half of a change must not reach what runs.
-            for write in writes if rehearse else ():
-                if not write.is_repair and write.wanted["kind"] != "ControllerRevision":
+            for write in writes:
+                kind = write.wanted["kind"]
+                if not write.is_repair and (kind == "Deployment" or (runs and kind == "Service")):
                     await self._writer.rehearse(write)
             for child in plan.discard:
                 await self._writer.delete(child)

@@ -16,16 +16,18 @@ _POD_METADATA: Final = ("name", "namespace", "uid", "resourceVersion", "labels",
 
 
 class World:
-    def __init__(self, cluster: Cluster, changed: Callable[[Key], None]) -> None:
+    def __init__(self, cluster: Cluster, namespace: str | None, changed: Callable[[Key], None]) -> None:
         self._changed = changed
         self.services: dict[Key, Object] = {}
         self.stores = {kind: Store(_service_of_child, changed) for kind in CHILDREN}
         self._pods = Store(_service_of_pod, changed)
         self._events = Store(_pod_of_event, self._pod_was_warned)
-        self.watches = [Watch(cluster, kind, _OURS, self.stores[name]) for name, kind in CHILDREN.items()]
+        self.watches = [
+            Watch(cluster, kind, namespace, _OURS, self.stores[name]) for name, kind in CHILDREN.items()
+        ]
         self.watches += [
-            Watch(cluster, POD, _OURS, self._pods, _trimmed_pod),
-            Watch(cluster, EVENT, _POD_WARNINGS, self._events, _trimmed_event),
+            Watch(cluster, POD, namespace, _OURS, self._pods, _trimmed_pod),
+            Watch(cluster, EVENT, namespace, _POD_WARNINGS, self._events, _trimmed_event),
         ]
 
     def remember(self, service: Object) -> None:

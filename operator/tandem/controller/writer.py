@@ -1,6 +1,8 @@
 """Every write that the operator makes. Each enters the cache at once."""
 
+import json
 import logging
+import re
 import uuid
 from typing import Final
 
@@ -14,12 +16,20 @@ from tandem.plan.status import Event
 
 log = logging.getLogger(__name__)
 
-_APPLY: Final = "application/apply-patch+yaml"
+# With the charset, the client sends our bytes as they are.
+_APPLY: Final = "application/apply-patch+yaml; charset=utf-8"
+_NOT_TEXT_IN_YAML: Final = re.compile(r"[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 _AS_US: Final = {"fieldManager": drift.FIELD_MANAGER}
 
 
 def path_of(child: Object) -> str:
     return CHILDREN[child["kind"]].path(*key_of(child))
+
+
+def _as_yaml(body: Object) -> bytes:
+    """An apply is parsed as YAML, which refuses JSON's escapes for emoji and needs others of its own."""
+    text = json.dumps(body, ensure_ascii=False)
+    return _NOT_TEXT_IN_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode()
 
 
 class Writer:
@@ -97,7 +107,9 @@ class Writer:
             body = body | {"metadata": body["metadata"] | {"uid": write.live["metadata"]["uid"]}}
             options["force"] = "true"
         query = _AS_US | options
-        return await self._cluster.call("PATCH", path_of(body), body, query=query, content_type=_APPLY)
+        return await self._cluster.call(
+            "PATCH", path_of(body), _as_yaml(body), query=query, content_type=_APPLY
+        )
 
     async def _take_over(self, live: Object, patch: Object) -> Object:
         return await self._cluster.call(

@@ -27,20 +27,10 @@ def judge_transfer(
         unheard = [_unheard(sight)]
         return Transfer("Unknown", unheard, unheard)
 
-    pairs = [
-        (decode, pair)
-        for decode in decodes
-        if (member := sight.member(decode))
-        for pair in member.pairs
-        # A verdict on an earlier run of the engine says nothing of this one.
-        if pair.prefill in prefills and (peer := sight.member(pair.prefill)) and peer.boot == pair.boot
-    ]
+    pairs = current_pairs(prefills, decodes, sight)
     proven = [(decode, pair) for decode, pair in pairs if pair.verdict == Verdict.PROVEN]
     failed = [(decode, pair) for decode, pair in pairs if _is_broken(decode, pair, earlier)]
-    broken = [
-        Finding(Level.TROUBLE, "PairBroken", _broken_headline(decode, pair), pair.detail, restless=True)
-        for decode, pair in failed
-    ]
+    broken = [broken_pair(decode, pair) for decode, pair in failed]
     lacking = [pod for pod in (*prefills, *decodes) if pod not in _engines(proven)]
     if set(lacking) & _engines(failed):
         return Transfer("False", broken, broken)
@@ -48,6 +38,22 @@ def judge_transfer(
     if not proven:
         return Transfer("Unknown", trying, trying)
     return Transfer("True", [*broken, _proof(proven)], trying)
+
+
+def current_pairs(prefills: Sequence[str], decodes: Sequence[str], sight: Sight) -> list[tuple[str, Pair]]:
+    return [
+        (decode, pair)
+        for decode in decodes
+        if (member := sight.member(decode))
+        for pair in member.pairs
+        # A verdict on an earlier run of the engine says nothing of this one.
+        if pair.prefill in prefills and (peer := sight.member(pair.prefill)) and peer.boot == pair.boot
+    ]
+
+
+def broken_pair(decode: str, pair: Pair) -> Finding:
+    headline = f"{pair.prefill} -> {decode}: hand-off is broken"
+    return Finding(Level.TROUBLE, "PairBroken", headline, pair.detail, restless=True)
 
 
 def describe_proof(pair: Pair) -> str:
@@ -74,13 +80,9 @@ def _unheard(sight: Sight) -> Finding:
     return Finding(Level.TROUBLE, "RoutersUnreachable", headline, sight.error, fix, restless=True)
 
 
-def _broken_headline(decode: str, pair: Pair) -> str:
-    return f"{pair.prefill} -> {decode}: hand-off is broken"
-
-
 def _is_broken(decode: str, pair: Pair, earlier: Sequence[str]) -> bool:
     # A broken pair that is being tried again stays broken until it is proven.
-    retried = any(line.startswith(_broken_headline(decode, pair)) for line in earlier)
+    retried = any(line.startswith(broken_pair(decode, pair).headline) for line in earlier)
     return pair.verdict == Verdict.BROKEN or (pair.verdict == Verdict.TRYING and retried)
 
 

@@ -1,0 +1,126 @@
+"""`tandem status`."""
+
+import argparse
+import asyncio
+import json
+import sys
+from collections.abc import Iterator
+from typing import Final
+
+from tandem.cli import target
+from tandem.cli.table import printable, table
+from tandem.controller import remote
+from tandem.controller.cluster import ClusterError
+from tandem.plan.objects import Object
+from tandem.plan.report import report
+from tandem.plan.transfer import size
+from tandem.state import Verdict
+
+INTERVAL: Final = 2.0
+_CLEAR_SCREEN: Final = "\x1b[H\x1b[2J"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    target.configure(parser)
+    parser.add_argument("-w", "--watch", action="store_true", help="show each change, until Ctrl-C")
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        asyncio.run(_run(args))
+    except ClusterError as error:
+        print(f"tandem status: {error}", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # as in `tandem status --watch | head`
+        sys.stdout = None
+    return 0
+
+
+async def _run(args: argparse.Namespace) -> None:
+    shown = ""
+    async with target.connected(args) as (cluster, key):
+        while True:
+            try:
+                service, pods = await remote.read_service(cluster, key)
+                text = _formatted(report(service, pods, await remote.read_routers(cluster, pods)), args)
+            except ClusterError as error:
+                # A watch rides out a lost connection, but not a deletion or a refusal.
+                if not shown or 400 <= error.status < 429:
+                    raise
+                print(f"tandem status: {error}", file=sys.stderr)
+                text = shown
+            if text != shown:
+                if args.watch and args.output == "text":
+                    print(_CLEAR_SCREEN if sys.stdout.isatty() else "---\n" if shown else "", end="")
+                print(shown := text, flush=True)
+            if not args.watch:
+                return
+            await asyncio.sleep(INTERVAL)
+
+
+def _formatted(found: Object, args: argparse.Namespace) -> str:
+    if args.output == "json":
+        return json.dumps(found, indent=None if args.watch else 2)
+    return as_text(found)
+
+
+def as_text(found: Object) -> str:
+    sections = [list(_summary(found)), _pools(found), _pods(found), _pairs(found)]
+    for heading in ("problems", "warnings"):
+        if found[heading]:
+            sections.append([f"{heading.capitalize()}:", *(f"  - {line}" for line in found[heading])])
+    return "\n\n".join(printable(section) for section in sections if section)
+
+
+def _summary(found: Object) -> Iterator[str]:
+    engine = " ".join(filter(None, (found["engine"], found["engineVersion"])))
+    yield "  ".join(
+        filter(None, (f"{found['namespace']}/{found['name']}", found["model"], engine, found["url"]))
+    )
+    for entry in found["conditions"]:
+        words = entry.get("reason", "")
+        if entry["type"] == "KVTransfer" and words == "Proven":
+            words = entry.get("message", "")
+        yield f"  {entry['type']:<12} {entry['status']:<8} {words if words != entry['type'] else ''}".rstrip()
+
+
+def _pools(found: Object) -> list[str]:
+    rows = []
+    for role, pool in found["pools"].items():
+        revisions = dict.fromkeys(filter(None, (pool.get("currentRevision"), pool.get("targetRevision"))))
+        rows.append((role, f"{pool['ready']}/{pool['wanted']}", pool["updated"], " -> ".join(revisions)))
+    return table(("POOL", "READY", "UPDATED", "REVISION"), rows) if rows else []
+
+
+def _pods(found: Object) -> list[str]:
+    rows = [
+        (
+            *(pod.get(key) for key in ("name", "state", "restarts", "inflight", "running", "waiting")),
+            f"{pod['kvUsage']:.0%}" if "kvUsage" in pod else None,
+            pod["node"],
+        )
+        for pod in found["pods"]
+    ]
+    return (
+        table(("POD", "STATE", "RESTARTS", "INFLIGHT", "RUNNING", "WAITING", "KV", "NODE"), rows)
+        if rows
+        else []
+    )
+
+
+def _pairs(found: Object) -> list[str]:
+    if not found["pairs"]:
+        return []
+    cells = {(pair["prefill"], pair["decode"]): _cell(pair) for pair in found["pairs"]}
+    prefills, decodes = (
+        [pod["name"] for pod in found["pods"] if pod["role"] == role] for role in ("prefill", "decode")
+    )
+    # A pod's last five characters tell it from the rest of its pool.
+    header = ["PREFILL \\ DECODE", *(f"...{decode[-6:]}" for decode in decodes)]
+    return table(header, [[prefill, *(cells.get((prefill, d)) for d in decodes)] for prefill in prefills])
+
+
+def _cell(pair: Object) -> str:
+    if pair["verdict"] == Verdict.PROVEN and pair["bytes"] and pair["seconds"] > 0:
+        return f"proven {size(pair['bytes'] / pair['seconds'])}/s"
+    return "BROKEN" if pair["verdict"] == Verdict.BROKEN else str(pair["verdict"])

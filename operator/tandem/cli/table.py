@@ -1,0 +1,14 @@
+"""Text for a terminal."""
+
+from collections.abc import Sequence
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+    cells = [list(header), *(["-" if cell in (None, "") else str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def printable(lines: Sequence[str]) -> str:
+    """An engine's words may hold escape codes, which a terminal would obey."""
+    return "\n".join("".join(char if char.isprintable() else " " for char in line) for line in lines)

@@ -1,0 +1,99 @@
+"""`tandem verify`. Exit codes: 0, KV moved over every pair; 1, it did not; 2, it could not be tried."""
+
+import argparse
+import asyncio
+import json
+import sys
+from collections.abc import Sequence
+
+from tandem.cli import target
+from tandem.cli.table import printable, table
+from tandem.controller import remote
+from tandem.controller.cluster import ClusterError
+from tandem.plan.objects import Object, is_ready, name_of, role_of
+from tandem.plan.transfer import size
+from tandem.state import Pair, Verdict
+
+
+class CannotVerify(Exception):
+    pass
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    target.configure(parser)
+    parser.add_argument("--prefill", metavar="POD", help="try only this prefill pod; default: each ready one")
+    parser.add_argument("--decode", metavar="POD", help="try only this decode pod; default: each ready one")
+    parser.add_argument(
+        "--timeout", type=float, default=120, metavar="SECONDS", help="for each decode pod; default: 120"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        rows = asyncio.run(_run(args))
+    except (ClusterError, CannotVerify) as error:
+        print(printable([f"tandem verify: {error}"]), file=sys.stderr)
+        return 2
+    passed = all(row["verdict"] == Verdict.PROVEN for row in rows)
+    print(json.dumps({"ok": passed, "pairs": rows}, indent=2) if args.output == "json" else _as_text(rows))
+    return 0 if passed else 1
+
+
+async def _run(args: argparse.Namespace) -> list[Object]:
+    async with target.connected(args) as (cluster, key):
+        service, pods = await remote.read_service(cluster, key)
+        if service["spec"].get("prefill") is None:
+            raise CannotVerify(f"{key.name} has no spec.prefill, so there is no hand-off to try")
+        _chosen(pods, "prefill", args.prefill, key.name)
+        rows = []
+        # One at a time: hand-offs that shared a prefill engine would spoil each other's rate.
+        for decode in _chosen(pods, "decode", args.decode, key.name):
+            pairs = await remote.run_handoff(cluster, decode, args.prefill, args.timeout)
+            alone = Pair(
+                args.prefill or "", verdict=Verdict.BROKEN, detail="it knows no usable prefill engine"
+            )
+            rows += [_row(name_of(decode), pair) for pair in pairs or [alone]]
+        return rows
+
+
+def _chosen(pods: Sequence[Object], role: str, name: str | None, service: str) -> list[Object]:
+    ready = [pod for pod in pods if role_of(pod) == role and is_ready(pod)]
+    if not ready:
+        raise CannotVerify(f"no {role} pod is ready; `tandem status {service}` says why")
+    if chosen := [pod for pod in ready if name in (None, name_of(pod))]:
+        return chosen
+    raise CannotVerify(
+        f"--{role}: {name} is no ready {role} pod; there are: {', '.join(map(name_of, ready))}"
+    )
+
+
+def _row(decode: str, pair: Pair) -> Object:
+    return {
+        "prefill": pair.prefill,
+        "decode": decode,
+        "verdict": pair.verdict,
+        "detail": pair.detail,
+        "tokens": pair.tokens,
+        "bytes": pair.bytes,
+        "seconds": pair.seconds,
+        "bytesPerSecond": round(pair.bytes / pair.seconds) if pair.seconds > 0 else 0,
+    }
+
+
+def _as_text(rows: Sequence[Object]) -> str:
+    cells = [
+        (
+            *(row[key] or None for key in ("prefill", "decode", "verdict", "tokens", "bytes")),
+            f"{size(row['bytesPerSecond'])}/s" if row["bytesPerSecond"] else None,
+        )
+        for row in rows
+    ]
+    failed = [row for row in rows if row["verdict"] != Verdict.PROVEN]
+    return printable(
+        [
+            *table(("PREFILL", "DECODE", "VERDICT", "TOKENS", "BYTES", "RATE"), cells),
+            "",
+            *(f"{row['prefill'] or 'no prefill'} -> {row['decode']}: {row['detail']}" for row in failed),
+            f"{'FAILED' if failed else 'OK'}: KV moved over {len(rows) - len(failed)} of {len(rows)} pairs",
+        ]
+    )
