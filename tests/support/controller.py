@@ -11,7 +11,7 @@ import yaml
 
 from sandbox.cluster.kubectl import Kubectl
 from sandbox.process import CHECKOUT, wait_until
-from tests.support.specs import manifest
+from tests.support.rendering import manifest
 from tests.support.wiretap import Wiretap
 
 CHART = CHECKOUT / "charts/tandem"

@@ -3,7 +3,7 @@ its change handlers, timers and indexes write annotations and finalizers, or do 
 
 import asyncio
 import logging
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import kopf
 
@@ -47,6 +47,8 @@ async def operate(cluster: Cluster, image: TandemImage, namespace: str | None, l
                 clusterwide=namespace is None,
                 namespaces=[namespace] if namespace else [],
                 standalone=True,
+                # kopf would look up the user's name, and a pod's user ID may have none.
+                identity=cast(Any, names.MANAGER),
                 liveness_endpoint=liveness,
             )
             for task in tasks:

@@ -1,12 +1,16 @@
 """Whether KV moves between the pools, from the verdicts that decode sidecars publish."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Final, Literal
 
 from tandem.plan.finding import Finding, Level
 from tandem.plan.sight import Sight
 from tandem.state import Pair, Verdict
+
+_UNITS: Final = {"GB": 1e9, "MB": 1e6, "kB": 1e3, "B": 1}
+_STATED_RATE: Final = re.compile(r" at ([\d.]+) ([GMk]?B)/s$")
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ def judge_transfer(
 
     pairs = current_pairs(prefills, decodes, sight)
     proven = [(decode, pair) for decode, pair in pairs if pair.verdict == Verdict.PROVEN]
-    failed = [(decode, pair) for decode, pair in pairs if _is_broken(decode, pair, earlier)]
+    failed = [(decode, pair) for decode, pair in pairs if pair.verdict == Verdict.BROKEN]
     broken = [broken_pair(decode, pair) for decode, pair in failed]
     lacking = [pod for pod in (*prefills, *decodes) if pod not in _engines(proven)]
     if set(lacking) & _engines(failed):
@@ -37,7 +41,7 @@ def judge_transfer(
     trying = [Finding(Level.PROGRESS, "Proving", f"{pod}: its hand-off is being tried") for pod in lacking]
     if not proven:
         return Transfer("Unknown", trying, trying)
-    return Transfer("True", [*broken, _proof(proven)], trying)
+    return Transfer("True", [*broken, _proof(proven, earlier)], trying)
 
 
 def current_pairs(prefills: Sequence[str], decodes: Sequence[str], sight: Sight) -> list[tuple[str, Pair]]:
@@ -56,20 +60,17 @@ def broken_pair(decode: str, pair: Pair) -> Finding:
     return Finding(Level.TROUBLE, "PairBroken", headline, pair.detail, restless=True)
 
 
-def describe_proof(pair: Pair) -> str:
+def _measurement(pair: Pair) -> str:
     """Such as "256 tokens, 5.9 MB at 412.0 MB/s", less what the engine does not count."""
     parts = [f"{pair.tokens} tokens"] if pair.tokens else []
     if pair.bytes:
-        rate = f" at {size(pair.bytes / pair.seconds)}/s" if pair.seconds > 0 else ""
-        parts.append(size(pair.bytes) + rate)
+        parts.append(size(pair.bytes) + (f" at {size(_rate(pair))}/s" if _rate(pair) else ""))
     return ", ".join(parts)
 
 
 def size(count: float) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count:.0f} B"
+    unit = next((unit for unit, scale in _UNITS.items() if count >= scale), "B")
+    return f"{count / _UNITS[unit]:.1f} {unit}"
 
 
 def _unheard(sight: Sight) -> Finding:
@@ -80,22 +81,26 @@ def _unheard(sight: Sight) -> Finding:
     return Finding(Level.TROUBLE, "RoutersUnreachable", headline, sight.error, fix, restless=True)
 
 
-def _is_broken(decode: str, pair: Pair, earlier: Sequence[str]) -> bool:
-    # A broken pair that is being tried again stays broken until it is proven.
-    retried = any(line.startswith(broken_pair(decode, pair).headline) for line in earlier)
-    return pair.verdict == Verdict.BROKEN or (pair.verdict == Verdict.TRYING and retried)
-
-
 def _engines(pairs: Sequence[tuple[str, Pair]]) -> set[str]:
     return {pod for decode, pair in pairs for pod in (decode, pair.prefill)}
 
 
-def _proof(proven: Sequence[tuple[str, Pair]]) -> Finding:
-    def rate(entry: tuple[str, Pair]) -> float:
-        return entry[1].bytes / entry[1].seconds if entry[1].bytes and entry[1].seconds > 0 else float("inf")
+def _proof(proven: Sequence[tuple[str, Pair]], earlier: Sequence[str]) -> Finding:
+    def moved(decode: str, pair: Pair) -> str:
+        count = f" (one of {len(proven)} proven pairs)" if len(proven) > 1 else ""
+        return f"KV moved from {pair.prefill} to {decode}{count}"
 
-    decode, pair = min(proven, key=rate)
-    headline = f"KV moved from {pair.prefill} to {decode}"
-    if len(proven) > 1:
-        headline += f", the slowest of {len(proven)} proven pairs"
-    return Finding(Level.PROGRESS, "Proven", headline, describe_proof(pair))
+    decode, slowest = min(proven, key=lambda entry: _rate(entry[1]) or float("inf"))
+    # Sidecars renew their proofs, and no two measurements agree. Only another order of magnitude is news.
+    headlines = {moved(*entry) for entry in proven}
+    for line in earlier:
+        if line.partition(":")[0] in headlines:
+            stated = _STATED_RATE.search(line)
+            then = float(stated[1]) * _UNITS[stated[2]] if stated else 0
+            if then / 10 <= _rate(slowest) <= then * 10:
+                return Finding(Level.PROGRESS, "Proven", line)
+    return Finding(Level.PROGRESS, "Proven", moved(decode, slowest), _measurement(slowest))
+
+
+def _rate(pair: Pair) -> float:
+    return pair.bytes / pair.seconds if pair.seconds > 0 else 0

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from sandbox.process import wait_until
-from tests.support.specs import AWKWARD
+from tests.support.rendering import AWKWARD
 
-ENV_PATH = "/spec/template/spec/containers/0/env"
+ENGINE = "/spec/template/spec/containers/0"
 
 
 def content(child):
@@ -16,25 +16,37 @@ def content(child):
 
 
 def json_patch(op, path, value=None):
-    return "--type=json", "-p", json.dumps([{"op": op, "path": path, "value": value}])
+    return "patch", "--type=json", "-p", json.dumps([{"op": op, "path": path, "value": value}])
 
 
 EDITS = {
     "scaled replicas": ("deployment", "decode", ("scale", "--replicas=3")),
-    "a changed image": ("deployment", "decode", ("patch", *json_patch("replace", "/spec/template/spec/containers/0/image", "x"))),
-    "a removed argument": ("deployment", "decode", ("patch", *json_patch("remove", "/spec/template/spec/containers/0/args/1"))),
-    "a removed variable": ("deployment", "decode", ("patch", *json_patch("remove", f"{ENV_PATH}/0"))),
-    "an added variable": ("deployment", "decode", ("patch", *json_patch("add", f"{ENV_PATH}/-", {"name": "X", "value": "1"}))),
+    "a changed image": ("deployment", "decode", json_patch("replace", f"{ENGINE}/image", "x")),
+    "a removed argument": ("deployment", "decode", json_patch("remove", f"{ENGINE}/args/1")),
+    "a removed variable": ("deployment", "decode", json_patch("remove", f"{ENGINE}/env/0")),
+    "an added variable": (
+        "deployment",
+        "decode",
+        json_patch("add", f"{ENGINE}/env/-", {"name": "X", "value": "1"}),
+    ),
     "a stripped selecting label": ("deployment", "decode", ("label", "app.kubernetes.io/managed-by-")),
     "a stripped service label": ("deployment", "decode", ("label", "tandem.dev/service-")),
     "a stripped revision label": ("deployment", "decode", ("label", "tandem.dev/revision-")),
-    "a stripped owner": ("deployment", "decode", ("patch", *json_patch("remove", "/metadata/ownerReferences"))),
-    "a revision's stripped label": ("controllerrevision", "decode", ("label", "app.kubernetes.io/managed-by-")),
-    "emptied settings": ("configmap", "", ("patch", *json_patch("remove", "/data"))),
-    "a port changed by another program": ("service", "decode", ("patch", "--field-manager=other", *json_patch("replace", "/spec/ports/0/port", 9))),
-    "a changed selector": ("service", "decode", ("patch", *json_patch("add", "/spec/selector/a", "b"))),
-    "an opened policy": ("networkpolicy", "", ("patch", *json_patch("replace", "/spec/ingress", [{}]))),
-}  # fmt: skip
+    "a stripped owner": ("deployment", "decode", json_patch("remove", "/metadata/ownerReferences")),
+    "a revision's stripped label": (
+        "controllerrevision",
+        "decode",
+        ("label", "app.kubernetes.io/managed-by-"),
+    ),
+    "emptied settings": ("configmap", "", json_patch("remove", "/data")),
+    "a port changed by another program": (
+        "service",
+        "decode",
+        (*json_patch("replace", "/spec/ports/0/port", 9), "--field-manager=other"),
+    ),
+    "a changed selector": ("service", "decode", json_patch("add", "/spec/selector/a", "b")),
+    "an opened policy": ("networkpolicy", "", json_patch("replace", "/spec/ingress", [{}])),
+}
 
 
 @pytest.mark.parametrize("edit", EDITS)

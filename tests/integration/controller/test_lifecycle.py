@@ -4,7 +4,7 @@ import pytest
 
 from sandbox.process import wait_until
 from tests.support.controller import IMAGE
-from tests.support.specs import manifest
+from tests.support.rendering import manifest
 
 NEW_IMAGE = "example.com/tandem:2"
 ENGINES = ("deployments", "pods")
