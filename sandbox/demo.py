@@ -104,7 +104,8 @@ def _follow(namespace: Namespace, name: str, *, until_ready: bool) -> None:
 
     def reached() -> bool:
         ready = namespace.condition(name, "Ready")
-        line = f"Ready={ready.get('status')} {ready.get('reason')}: {ready.get('message')}"
+        finding = ready.get("message", "").partition("\n")[0]
+        line = f"Ready={ready.get('status')} {ready.get('reason')}: {finding}"
         if ready and line not in shown:
             shown.add(line)
             print(f"  {time.monotonic() - started:4.0f} s  {line}", flush=True)
