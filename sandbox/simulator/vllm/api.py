@@ -102,25 +102,25 @@ class Api:
     def _job(self, dialect: Dialect, prompt: list[int]) -> Job:
         limits = (_number(dialect.body, name) for name in dialect.limit_fields)
         limit = next(filter(None, limits), dialect.default_limit)
-        room = self._room(prompt, limit or 1)
+        room = self._room(prompt, 1)
         if (least := _number(dialect.body, "min_tokens", 0) or 0) > (limit or room):
             raise ApiError(400, f"min_tokens must be less than or equal to max_tokens={limit}, got {least}.")
         natural = room if dialect.body.get("ignore_eos") else max(least, self._faults.answer_tokens)
         return Job(
             prompt,
-            limit or min(natural, room),
+            min(limit or natural, room),
             natural_end="length" if limit or natural >= room else "stop",
             adapter=dialect.model if dialect.model in self._adapters else "",
             salt=str(dialect.body.get("cache_salt") or ""),
         )
 
-    def _room(self, prompt: list[int], wanted: int) -> int:
+    def _room(self, prompt: list[int], least: int) -> int:
         most = self._options.max_length
-        if len(prompt) + wanted > most:
+        if len(prompt) + least > most:
             message = (
-                f"This model's maximum context length is {most} tokens. However, you requested {wanted} "
-                f"output tokens and your prompt contains {len(prompt)} input tokens. Please reduce the "
-                f"length of the input prompt. (parameter=input_tokens, value={len(prompt)})"
+                f"This model's maximum context length is {most} tokens. However, your prompt contains "
+                f"{len(prompt)} input tokens, which exceeds this limit even without any output tokens. "
+                f"Please reduce the length of the input prompt. (parameter=input_tokens, value={len(prompt)})"
             )
             raise ApiError(400, message, "input_tokens")
         return most - len(prompt)
@@ -291,7 +291,10 @@ async def _stream(
                 await send(dialect.token(index, token, end))
             await send(dialect.closing(result))
         except ApiError as error:
-            await send(dialect.failure(error))
+            if events := dialect.failure(error):
+                await send(events)
+            elif request.transport:
+                request.transport.close()
     except ConnectionError:
         pass  # the client left
     return response

@@ -4,7 +4,7 @@ import json
 import time
 import uuid
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from sandbox.simulator import text
@@ -21,7 +21,7 @@ class Result:
     prompt_tokens: int
     generated: int = 0
     cached: int | None = None  # None without --enable-prompt-tokens-details
-    transfer: Json | None = field(default=None)
+    transfer: Json | None = None
 
 
 def _data(value: Json) -> str:
@@ -95,6 +95,7 @@ class Dialect(ABC):
     def closing(self, result: Result) -> str: ...
 
     def failure(self, error: ApiError) -> str:
+        """The events that end a failed stream. With none, the connection is cut."""
         return _data(error.body()) + DONE
 
     @staticmethod
@@ -231,16 +232,16 @@ class Responses(Dialect):
         return events + self._in_part("output_text.delta", delta=token, logprobs=[])
 
     def closing(self, result: Result) -> str:
-        part = self._part(result.texts[0])
+        part, response = self._part(result.texts[0]), self.whole(result)
         return (
             self._in_part("output_text.done", text=result.texts[0], logprobs=[])
             + self._in_part("content_part.done", part=part)
             + self._numbered("output_item.done", output_index=0, item=self._item("completed", [part]))
-            + self._numbered("completed", response=self.whole(result))
+            + self._numbered(response["status"], response=response)
         )
 
     def failure(self, error: ApiError) -> str:
-        return f"event: error\n{_data(error.body())}"
+        return ""
 
 
 class Messages(Dialect):
@@ -248,8 +249,9 @@ class Messages(Dialect):
     _begun = False
 
     def prompts(self) -> list[list[int]]:
-        if "max_tokens" not in self.body:
-            raise malformed("max_tokens: Field required", "max_tokens")
+        for name in ("model", "max_tokens"):
+            if name not in self.body:
+                raise malformed(f"{name}: Field required", name)
         return [chat_tokens(self.body.get("messages"), self.body.get("system"))]
 
     def _message(self, result: Result, content: list[Json]) -> Json:
@@ -282,7 +284,7 @@ class Messages(Dialect):
         return _event("content_block_stop", index=0) + delta + _event("message_stop")
 
     def failure(self, error: ApiError) -> str:
-        return _event("error", error={"type": "internal_error", "message": error.message})
+        return _event("error", error={"type": "api_error", "message": error.message})
 
     @staticmethod
     def error_body(error: ApiError) -> Json:

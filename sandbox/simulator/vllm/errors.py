@@ -2,7 +2,7 @@
 
 from typing import Any
 
-ENGINE_DEAD = "EngineCore encountered an issue. See stack trace (above) for the root cause."
+ENGINE_DEAD = "The server had an error while processing your request."  # the cause is only in the log
 _TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}
 
 

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from sandbox.simulator.core import Core, Job
-from sandbox.simulator.vllm.options import KV_BYTES_PER_TOKEN, Options
+from sandbox.simulator.vllm.options import Options
 
 _LABELS = ("engine", "model_name")
 
@@ -85,7 +85,7 @@ class Metrics(Collector):
             yield family("nixl_num_kv_expired_reqs_total", counts["expired_leases"])
             yield family("nixl_num_notifications_after_expiry_total", counts["expired_pulls"])
         if options.offloading:
-            stored = counts["computed"] * KV_BYTES_PER_TOKEN
+            stored = counts["computed"] * options.token_bytes
             yield family("kv_offload_total_bytes_total", 0, "transfer_type", GPU_to_CPU=stored, CPU_to_GPU=0)
             yield family("kv_offload_store_bytes_total", stored)
         config = {

@@ -12,7 +12,7 @@ from typing import Any
 from sandbox.simulator.blocks import Block
 from sandbox.simulator.core import Core, Job, PullError
 from sandbox.simulator.vllm.metrics import Metrics
-from sandbox.simulator.vllm.options import KV_BYTES_PER_TOKEN, Nixl, Options
+from sandbox.simulator.vllm.options import Nixl, Options
 
 Params = dict[str, Any]
 
@@ -64,6 +64,7 @@ class Connector:
             "pp_size": 1,
             "remote_num_tokens": len(job.prompt),
             "remote_blocks_expiry_time": None,
+            "remote_registration_generation": 0,
             "transfer_mode": "pull",
             "remote_prefill_cached_tokens": job.cached,
         }
@@ -145,7 +146,7 @@ class Connector:
         if not kv or self._faults.hollow_handoff:
             return None
         pool = self._core.pool
-        size = pool.span(len(job.prompt) - job.cached) * pool.block_size * KV_BYTES_PER_TOKEN
+        size = pool.span(len(job.prompt) - job.cached) * pool.block_size * self._options.token_bytes
         self._metrics.transferred(size, time.monotonic() - started)
         return kv
 

@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-KV_BYTES_PER_TOKEN = 23040  # as SmolLM2-135M in bfloat16
+_KV_VALUES_PER_TOKEN = 11520  # as in SmolLM2-135M
 _FLAGS = Path(__file__).with_name("flags")
 _ROLES = ("kv_producer", "kv_both", "kv_consumer")
 _TRANSFER_KEYS = {
     *("kv_connector", "kv_role", "engine_id", "kv_buffer_device", "kv_port", "kv_load_failure_policy"),
     *("kv_connector_extra_config", "kv_connector_module_path", "enable_permute_local_kv"),
+}
+_EVENTS_KEYS = {
+    *("enable_kv_cache_events", "publisher", "endpoint", "replay_endpoint"),
+    *("buffer_steps", "hwm", "max_queue_size", "topic"),
 }
 
 
@@ -32,6 +36,7 @@ class Options:
     adapters: list[str]
     host: str | None
     port: int
+    control_host: str | None
     control_port: int
     api_keys: list[str]
     keep_alive: float
@@ -43,6 +48,7 @@ class Options:
     step_tokens: int | None
     block_size: int
     blocks: int
+    token_bytes: int
     prefix_caching: bool
     token_details: bool
     tensor_parallel: int
@@ -62,6 +68,8 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Options:
         raise SystemExit(f"ValueError: VLLM_PORT '{environ['VLLM_PORT']}' appears to be a URI.")
     if args.max_num_batched_tokens and args.max_num_batched_tokens < (args.max_num_seqs or 0):
         raise SystemExit("ValueError: max_num_batched_tokens must be greater than or equal to max_num_seqs.")
+    if args.enable_auto_tool_choice is not None and not args.tool_call_parser:
+        raise SystemExit("TypeError: Error: --enable-auto-tool-choice requires --tool-call-parser")
     connectors = _connectors(args.kv_transfer_config)
     nixl = None
     if "NixlConnector" in connectors:
@@ -72,7 +80,8 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Options:
             lease=float(extra.get("kv_lease_duration", 30)),
             recompute=args.kv_transfer_config.get("kv_load_failure_policy") == "recompute",
         )
-    sized_blocks = args.kv_cache_memory_bytes // (KV_BYTES_PER_TOKEN * args.block_size)
+    token_bytes = _KV_VALUES_PER_TOKEN * (4 if args.dtype in (["float32"], ["float"]) else 2)
+    sized_blocks = args.kv_cache_memory_bytes // (token_bytes * args.block_size)
     return Options(
         version=version,
         model=model,
@@ -80,6 +89,7 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Options:
         adapters=[json.loads(m)["name"] if m[0] == "{" else m.partition("=")[0] for m in args.lora_modules],
         host=args.host,
         port=args.port,
+        control_host=environ.get("SIMULATOR_CONTROL_HOST"),
         control_port=int(environ.get("SIMULATOR_CONTROL_PORT", "0")),
         api_keys=args.api_key or environ.get("VLLM_API_KEY", "").split(),
         keep_alive=float(environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "5")),
@@ -91,6 +101,7 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Options:
         step_tokens=args.max_num_batched_tokens,
         block_size=args.block_size,
         blocks=args.num_gpu_blocks_override or sized_blocks or (1 << 20) // args.block_size,
+        token_bytes=token_bytes,
         prefix_caching=not (args.no_enable_prefix_caching or args.disable_prefix_caching),
         token_details=args.enable_prompt_tokens_details,
         tensor_parallel=args.tensor_parallel_size,
@@ -115,6 +126,7 @@ def _parser(version: str) -> argparse.ArgumentParser:
         "--block-size": {"type": int, "default": 64 if version >= "0.34" else 16},
         "--shutdown-timeout": {"type": int, "default": 0},
         "--kv-transfer-config": {"type": _transfer_config, "default": {}},
+        "--kv-events-config": {"type": _events_config},
     }
     for flag in ("--model", "--host", "--runner", "--convert"):
         understood[flag] = {}
@@ -162,6 +174,18 @@ def _transfer_config(word: str) -> dict[str, Any]:
     if problem:
         raise argparse.ArgumentTypeError(f"1 validation error for KVTransferConfig\n{problem}")
     return config
+
+
+def _events_config(word: str) -> dict[str, Any]:
+    """Checked only: the simulator publishes no events."""
+    config: dict[str, Any] = json.loads(word)
+    if unknown := set(config) - _EVENTS_KEYS:
+        problem = f"{min(unknown)}\n  Unexpected keyword argument"
+    elif config.get("publisher") not in (None, "null", "zmq"):
+        problem = "publisher\n  Input should be 'null' or 'zmq'"
+    else:
+        return config
+    raise argparse.ArgumentTypeError(f"1 validation error for KVEventsConfig\n{problem}")
 
 
 def _connectors(config: dict[str, Any]) -> dict[str, dict[str, Any]]:

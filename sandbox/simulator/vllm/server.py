@@ -13,7 +13,6 @@ from sandbox.simulator.control import Control
 from sandbox.simulator.core import Core
 from sandbox.simulator.faults import Faults
 from sandbox.simulator.vllm.api import Api
-from sandbox.simulator.vllm.errors import ENGINE_DEAD
 from sandbox.simulator.vllm.metrics import Metrics
 from sandbox.simulator.vllm.nixl import Connector
 from sandbox.simulator.vllm.options import Options
@@ -48,7 +47,7 @@ async def serve(options: Options, faults: Faults) -> int:
     if options.control_port:
         app = web.Application()
         app.add_routes(control.routes())
-        await _listen(app, None, options.control_port, 75)
+        await _listen(app, options.control_host, options.control_port, 75)
     print(f"(APIServer) INFO vLLM {options.version} (simulated), loading {options.model}", flush=True)
     loading = None if options.headless else faults.load_seconds
     if (await asyncio.wait([sigterm, crash], timeout=loading, return_when=asyncio.FIRST_COMPLETED))[0]:
@@ -100,5 +99,5 @@ async def _until(condition: Callable[[], bool]) -> None:
 def _report_crash() -> int:
     print("(EngineCore) ERROR EngineCore encountered a fatal error.")
     print(f"(EngineCore) ERROR {CRASH_CAUSE}")
-    print(f"(APIServer) ERROR vllm.v1.engine.exceptions.EngineDeadError: {ENGINE_DEAD}", flush=True)
+    print("(APIServer) ERROR EngineDeadError: EngineCore encountered an issue.", flush=True)
     return 1
