@@ -12,7 +12,7 @@ PYTEST := $(BIN)/pytest $(PYTEST_ARGS)
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo up down test test-unit test-vllm lint
+.PHONY: help demo up down test test-unit test-vllm lint bench
 
 help: ## List the commands
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 18
@@ -41,6 +41,9 @@ lint: $(VENV) ## ruff, mypy, import-linter and helm lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python -m sandbox helm lint --strict charts/tandem --set image.repository=localhost/tandem
+
+bench: $(VENV) ## Tandem beside vllm-router, sglang-router and HAProxy. BENCH_ARGS=--help for choices
+	@exec $(BIN)/python -m bench $(BENCH_ARGS)
 
 $(VENV): requirements-dev.txt pyproject.toml
 	@exec $(PYTHON) sandbox/bootstrap.py .venv

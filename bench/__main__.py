@@ -1,0 +1,98 @@
+"""Measures Tandem beside its peers. Exits with 1 if a target is missed, and 2 if a trial could not run."""
+
+import argparse
+import json
+import os
+import platform
+import random
+import resource
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+from bench import install, report
+from bench.rig import Rig
+from bench.table import EVERYONE, ROWS, TRIALS, Results, judge, trials_for
+from sandbox.process import CHECKOUT, SandboxError, say
+
+_OPEN_FILES = 16384
+
+
+def _arguments() -> argparse.Namespace:
+    cli = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    cli.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)} (default: all)")
+    cli.add_argument("--rounds", type=int, help="default: 5, and 3 for chats")
+    cli.add_argument(
+        "--quick", action="store_true", help="one round at a fifth of the load, to see that it runs"
+    )
+    cli.add_argument("--only", action="append", choices=EVERYONE, help="run this contender; may be repeated")
+    cli.add_argument("--out", type=Path, default=CHECKOUT / "build/bench", help="default: build/bench")
+    args = cli.parse_args()
+    if unknown := set(args.rows) - set(ROWS):
+        cli.error(f"no row is called {min(unknown)}; choose from {', '.join(ROWS)}")
+    if args.rounds is not None and args.rounds < 1:
+        cli.error("--rounds must be at least 1")
+    if platform.system() != "Linux":
+        cli.error("the benchmark reads CPU time and memory from Linux's /proc")
+    return args
+
+
+def _measure(name: str, args: argparse.Namespace, results: Results) -> bool:
+    """Adds one trial's rounds to `results`. Every round starts fresh processes, in shuffled order."""
+    trial, complete = TRIALS[name], True
+    contenders = [each for each in trial.contenders if each in (args.only or EVERYONE)]
+    for number in range(1, (args.rounds or (1 if args.quick else trial.rounds)) + 1):
+        for contender in random.Random(f"{name} {number}").sample(contenders, len(contenders)):
+            logs = args.out.resolve() / "logs" / f"{name}-{contender}-{number}"
+            shutil.rmtree(logs, ignore_errors=True)
+            try:
+                with Rig(logs) as rig:
+                    figures = trial.run(rig, contender, 0.2 if args.quick else 1.0)
+            except (SandboxError, OSError) as error:
+                say(f"{name}, round {number}, {contender} FAILED: {error}")
+                complete = False
+                continue
+            results.setdefault(name, {}).setdefault(contender, []).append(figures)
+            shown = ", ".join(f"{figure} {value:.1f}" for figure, value in figures.items())
+            say(f"{name}, round {number}, {contender}: {shown}")
+    return complete
+
+
+def main() -> int:
+    args = _arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(_OPEN_FILES, hard)), hard))
+    args.out.mkdir(parents=True, exist_ok=True)
+    lines = [line for row in ROWS if row in (args.rows or ROWS) for line in ROWS[row]]
+    cpu = next((line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line), "")
+    setting = {
+        "cpu": cpu.partition(": ")[2] or platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "python": platform.python_version(),
+        "peers": install.ROUTERS,
+        "quick": args.quick,
+        "load_average_at_start": os.getloadavg()[0],
+    }
+    results: Results = {}
+    complete = True
+    for name in trials_for(lines):
+        complete &= _measure(name, args, results)
+        outcomes = [judge(line, results) for line in lines]
+        targets = [{"measure": o.line.title, **o.medians, "value": o.value, "met": o.met} for o in outcomes]
+        document = {"setting": setting, "targets": targets, "rounds": results}
+        (args.out / "results.json").write_text(json.dumps(document, indent=1, ensure_ascii=False) + "\n")
+    table = report.markdown(outcomes, results)
+    (args.out / "results.md").write_text(table)
+    report.plot(outcomes, results, args.out / "results.png")
+    print(table)
+    say(f"The table, the plot and every round's figures are in {args.out}")
+    return 2 if not complete else int(any(outcome.met is False for outcome in outcomes))
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)

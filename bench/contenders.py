@@ -1,0 +1,138 @@
+"""Starts each contender in front of the same engines, on loopback."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from bench import install
+from bench.rig import HOST, Rig, free_port
+from bench.upstream import SERVICE
+from tandem.state import Phase, RouterState, Settings, Verdict
+
+TANDEM, VLLM, SGLANG, HAPROXY = "tandem", "vllm-router", "sglang-router", "haproxy"
+RUST = (VLLM, SGLANG)
+API_KEY = "bench-0123456789abcdef0123456789abcdef"
+
+
+@dataclass(frozen=True)
+class Engines:
+    decode: Sequence[int]
+    prefill: Sequence[int] = ()
+    kind: str = "vllm"
+    slots: int = 1024
+    sidecars: bool = False  # if not, the engines serve a sidecar's /state themselves
+    routers: int = 1  # of Tandem's; a peer always has the advantage of seeing all the traffic
+
+
+@dataclass(frozen=True)
+class Front:
+    ports: list[int]
+    routers: list[int]  # process ids, as are the next
+    sidecars: list[int] = field(default_factory=list)
+
+
+def _addresses(ports: Sequence[int]) -> list[str]:
+    return [f"{HOST}:{port}" for port in ports]
+
+
+def _tandem(rig: Rig, engines: Engines) -> Front:
+    settings, keys = rig.directory / "settings.json", rig.directory / "api-keys"
+    settings.write_bytes(msgspec.json.encode(Settings(policy="prefix")))
+    keys.write_text(f"{API_KEY}\n")
+    upstreams = [*engines.prefill, *engines.decode]
+    members = [free_port() for _ in upstreams] if engines.sidecars else upstreams
+
+    def start(command: str, port: int, *flags: object) -> int:
+        return rig.start(
+            command,
+            *(sys.executable, "-m", "tandem", command, "--listen", f"{HOST}:{port}"),
+            *("--members", ",".join(_addresses(members)), "--service-uid", SERVICE),
+            *("--pod", f"{command}-{port}", "--settings", settings, "--api-keys", keys, *flags),
+        )
+
+    sidecars = []
+    for port, upstream in zip(members, upstreams, strict=True) if engines.sidecars else ():
+        run_directory = rig.directory / f"run-{port}"
+        run_directory.mkdir(exist_ok=True)
+        role = "prefill" if upstream in engines.prefill else "decode"
+        flags = ("--engine", engines.kind, "--role", role, "--upstream", f"{HOST}:{upstream}")
+        sidecars.append(
+            start("sidecar", port, *flags, "--max-sequences", engines.slots, "--run-dir", run_directory)
+        )
+
+    def usable(page: object) -> bool:
+        states = [member.state for member in msgspec.convert(page, RouterState).members]
+        proven = {pair.prefill for state in states for pair in state.pairs if pair.verdict == Verdict.PROVEN}
+        ready = [state for state in states if state.phase == Phase.READY]
+        return len(ready) == len(members) and len(proven) == len(engines.prefill)
+
+    ports = [free_port() for _ in range(engines.routers)]
+    routers = [start("router", port) for port in ports]
+    for port in ports:
+        rig.wait(port + 1, "/state", usable)
+    return Front(ports, routers, sidecars)
+
+
+def _rust(rig: Rig, engines: Engines, name: str, program: Sequence[str], split_flag: str) -> Front:
+    port = free_port()
+    prefill, decode = (
+        [f"http://{each}" for each in _addresses(p)] for p in (engines.prefill, engines.decode)
+    )
+    if prefill:
+        workers = [split_flag, *(word for url in prefill for word in ("--prefill", url))]
+        workers += [word for url in decode for word in ("--decode", url)]
+    else:
+        workers = ["--worker-urls", *decode]
+    pid = rig.start(
+        name,
+        *(install.routers() / program[0], *program[1:], "--policy", "cache_aware", *workers),
+        *("--host", HOST, "--port", port, "--prometheus-host", HOST, "--prometheus-port", port + 1),
+        *("--log-level", "warn" if name == SGLANG else "warning", "--worker-startup-check-interval", 1),
+        env={"HF_HUB_OFFLINE": "1"},
+    )
+    count = len(prefill) + len(decode)
+    rig.wait(port, "/workers", lambda page: sum(each["is_healthy"] for each in page["workers"]) == count)
+    return Front([port], [pid])
+
+
+def _vllm_router(rig: Rig, engines: Engines) -> Front:
+    return _rust(rig, engines, VLLM, ["vllm-router"], "--vllm-pd-disaggregation")
+
+
+def _sglang_router(rig: Rig, engines: Engines) -> Front:
+    return _rust(rig, engines, SGLANG, ["python", "-m", "sglang_router.launch_router"], "--pd-disaggregation")
+
+
+_HAPROXY = """global
+    maxconn 4096
+    nbthread 1
+defaults
+    mode http
+    timeout connect 10s
+    timeout client 300s
+    timeout server 300s
+listen bench
+    bind {address}
+    balance roundrobin
+    http-reuse always
+"""
+
+
+def _haproxy(rig: Rig, engines: Engines) -> Front:
+    port, config, prefix = free_port(), rig.directory / "haproxy.cfg", install.haproxy()
+    servers = "".join(f"    server engine-{each} {HOST}:{each}\n" for each in engines.decode)
+    config.write_text(_HAPROXY.format(address=f"{HOST}:{port}") + servers)
+    libraries = ":".join(map(str, (prefix / "usr/lib", *prefix.glob("usr/lib/*-linux-gnu"))))
+    pid = rig.start(HAPROXY, prefix / "usr/sbin/haproxy", "-f", config, env={"LD_LIBRARY_PATH": libraries})
+    rig.wait(port, "/health")
+    return Front([port], [pid])
+
+
+START: dict[str, Callable[[Rig, Engines], Front]] = {
+    TANDEM: _tandem,
+    VLLM: _vllm_router,
+    SGLANG: _sglang_router,
+    HAPROXY: _haproxy,
+}

@@ -1,0 +1,72 @@
+"""Outcomes as a Markdown table and as a plot."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from bench.contenders import TANDEM
+from bench.table import EVERYONE, Outcome, Results
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.1f}"
+
+
+def _target(outcome: Outcome) -> str:
+    line = outcome.line
+    if line.bound is None:
+        return f"none; against {line.against}"
+    bound = f"{line.bound:g}x {line.against}" if line.against else f"{line.bound:g}"
+    return f"at {'least' if line.higher_is_better else 'most'} {bound}"
+
+
+def _verdict(outcome: Outcome) -> str:
+    if outcome.value is None:
+        return "not measured"
+    value = f"{outcome.value:.3f}x" if outcome.line.against else _number(outcome.value)
+    word = {True: ", met", False: ", **missed**", None: ""}[outcome.met]
+    return value + word + (f" ({outcome.lost} lost)" if outcome.lost else "")
+
+
+def markdown(outcomes: Sequence[Outcome], results: Results) -> str:
+    head = ["Measure", *EVERYONE, "Target", "Result"]
+    rows = [head, ["---", *("--:" for _ in EVERYONE), "---", "---"]]
+    for outcome in outcomes:
+        figures = (_number(outcome.medians.get(name)) for name in EVERYONE)
+        rows.append([outcome.line.title, *figures, _target(outcome), _verdict(outcome)])
+    widths = [max(len(row[column]) for row in rows) for column in range(len(head))]
+    lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
+    losses = [
+        f"- {name} lost {lost:.0f} requests or chunks in `{trial}`."
+        for trial, contenders in results.items()
+        for name, rounds in contenders.items()
+        if (lost := sum(each["lost"] for each in rounds))
+    ]
+    return "\n".join([*lines, "", *(losses or ["No request or chunk was lost."]), ""])
+
+
+def plot(outcomes: Sequence[Outcome], results: Results, path: Path) -> None:
+    """A panel for each measure: bars are medians, and dots are rounds."""
+    columns = min(3, len(outcomes))
+    rows = -(-len(outcomes) // columns)
+    figure = Figure(figsize=(4.6 * columns, 1.9 * rows), layout="constrained")
+    for index, outcome in enumerate(outcomes, 1):
+        line, axes = outcome.line, figure.add_subplot(rows, columns, index)
+        bars = [(name, name, line.trial) for name in EVERYONE if name in outcome.medians]
+        if TANDEM in results.get(line.smaller_trial, {}):
+            bars.insert(1, ("at a tenth", TANDEM, line.smaller_trial))
+        for label, name, trial in bars:
+            values = sorted(each[line.figure] for each in results[trial][name])
+            middle = (values[len(values) // 2] + values[(len(values) - 1) // 2]) / 2
+            axes.barh(label, middle, height=0.7, color="#2a6fdb" if name == TANDEM else "#b6bcc6")
+            axes.plot(values, [label] * len(values), ".", color="#222222", markersize=3)
+            axes.annotate(
+                _number(middle), (values[-1], label), (5, 0), textcoords="offset points", va="center"
+            )
+        axes.set_title(f"{line.title}\n{_verdict(outcome).replace('*', '')}", loc="left", fontsize=10)
+        axes.invert_yaxis()
+        axes.margins(x=0.18)
+        axes.set_xticks([])
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, dpi=100)

@@ -1,0 +1,156 @@
+"""What is measured, and the targets that the results are held to."""
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from bench import chats
+from bench.chats import Chats
+from bench.contenders import HAPROXY, RUST, TANDEM
+from bench.cost import Figures, Requests, Streams
+from bench.rig import Rig
+from bench.workload import Workload
+
+EVERYONE = (TANDEM, *RUST, HAPROXY)
+ROUTERS = (TANDEM, *RUST)
+
+Results = dict[str, dict[str, list[Figures]]]  # by trial and contender, one entry for each round
+
+
+@dataclass(frozen=True)
+class Trial:
+    run: Callable[[Rig, str, float], Figures]
+    contenders: Sequence[str] = EVERYONE
+    rounds: int = 5
+
+
+_BUSY_CHATS = Workload(
+    chats=160,
+    seconds=30,
+    system_prompts=16,
+    think_seconds=1,
+    turns=(3, 8),
+    system=(1000, 2000),
+    question=(40, 200),
+    answer=(30, 90),
+)
+_SMALL_CHATS = Workload(
+    chats=12,
+    seconds=60,
+    system_prompts=6,
+    think_seconds=3,
+    turns=(3, 5),
+    system=(150, 250),
+    question=(15, 40),
+    answer=(8, 16),
+)
+
+TRIALS = {
+    "requests-8k": Trial(Requests(8 << 10, 10_000)),
+    "requests-128k": Trial(Requests(128 << 10, 2000)),
+    "streams": Trial(Streams(200, rate=50, seconds=5)),
+    "handoff-requests": Trial(Requests(8 << 10, 5000, members=1, handoff=True), ROUTERS),
+    "handoff-streams": Trial(Streams(200, rate=50, seconds=5, members=1, handoff=True), ROUTERS),
+    # As many chunks a second in all as with 200 streams, so that only the number of streams differs.
+    "streams-2000": Trial(Streams(2000, rate=5, seconds=10)),
+    "requests-20-members": Trial(Requests(8 << 10, 20_000, members=20), [TANDEM]),
+    "requests-200-members": Trial(Requests(8 << 10, 20_000, members=200), [TANDEM]),
+    "streams-20-members": Trial(Streams(200, rate=50, seconds=5, members=20), [TANDEM]),
+    "streams-200-members": Trial(Streams(200, rate=50, seconds=5, members=200), [TANDEM]),
+    "chats": Trial(Chats(chats.simulated, _BUSY_CHATS), rounds=3),
+    "chats-llamacpp": Trial(Chats(chats.llamacpp, _SMALL_CHATS), [TANDEM, HAPROXY], rounds=3),
+}
+
+
+@dataclass(frozen=True)
+class Line:
+    """One figure of one trial. The target bounds Tandem's value, divided by what `against` names."""
+
+    title: str
+    trial: str
+    figure: str
+    bound: float | None = None  # None: reported only
+    against: Literal["the better Rust router", "round robin", "a tenth of the size", ""] = (
+        "the better Rust router"
+    )
+    smaller_trial: str = ""
+    higher_is_better: bool = False
+
+
+def _scaled(title: str, trial: str, smaller: str) -> Line:
+    return Line(title, trial, "cpu_us", 1.3, "a tenth of the size", smaller)
+
+
+ROWS: Mapping[str, Sequence[Line]] = {
+    "request-8k": [Line("CPU per 8 KB request, µs", "requests-8k", "cpu_us", 0.67)],
+    "request-128k": [Line("CPU per 128 KB request, µs", "requests-128k", "cpu_us", 1.0)],
+    "chunk": [Line("CPU per chunk, 200 streams, µs", "streams", "cpu_us", 1.0)],
+    "handoff": [
+        Line("Prefill/decode path: CPU per 8 KB request, µs", "handoff-requests", "cpu_us", 1.25),
+        Line("Prefill/decode path: CPU per chunk, µs", "handoff-streams", "cpu_us"),
+    ],
+    "memory": [
+        Line("Router memory, 200 streams, MB", "streams", "router_mb", 0.5),
+        Line("Sidecar memory, 200 streams, MB", "handoff-streams", "sidecar_mb", 50, ""),
+    ],
+    "scale": [
+        _scaled("CPU per chunk, 2,000 streams, µs", "streams-2000", "streams"),
+        _scaled("CPU per 8 KB request, 200 members, µs", "requests-200-members", "requests-20-members"),
+        _scaled("CPU per chunk, 200 members, µs", "streams-200-members", "streams-20-members"),
+    ],
+    "chats": [
+        Line("Chats, simulator: cache hits, %", "chats", "hit_percent", 1.0, higher_is_better=True),
+        Line("Chats, simulator: mean first token, ms", "chats", "first_token_ms", 0.5, "round robin"),
+    ],
+    "llamacpp": [
+        Line(
+            "Chats, llama.cpp: cache hits, %", "chats-llamacpp", "hit_percent", 1.0, "round robin", "", True
+        ),
+        Line(
+            "Chats, llama.cpp: mean first token, ms", "chats-llamacpp", "first_token_ms", 0.5, "round robin"
+        ),
+    ],
+}
+
+
+def trials_for(lines: Sequence[Line]) -> list[str]:
+    needed = {name for line in lines for name in (line.trial, line.smaller_trial)}
+    return [name for name in TRIALS if name in needed]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    line: Line
+    medians: dict[str, float]  # by contender
+    value: float | None  # what the target bounds; None if a contender that it needs has no result
+    lost: int  # requests and chunks, by Tandem, in all rounds
+
+    @property
+    def met(self) -> bool | None:
+        if self.lost:
+            return False
+        if self.line.bound is None or self.value is None:
+            return None
+        return self.value >= self.line.bound if self.line.higher_is_better else self.value <= self.line.bound
+
+
+def _medians(results: Results, trial: str, figure: str) -> dict[str, float]:
+    rounds = results.get(trial, {})
+    values = {name: [each[figure] for each in rounds[name] if figure in each] for name in rounds}
+    return {name: statistics.median(each) for name, each in values.items() if each}
+
+
+def judge(line: Line, results: Results) -> Outcome:
+    medians = _medians(results, line.trial, line.figure)
+    base: float | None = 1.0
+    if line.against == "the better Rust router":
+        better = max if line.higher_is_better else min
+        base = better(medians[name] for name in RUST) if medians.keys() >= set(RUST) else None
+    elif line.against == "round robin":
+        base = medians.get(HAPROXY)
+    elif line.against == "a tenth of the size":
+        base = _medians(results, line.smaller_trial, line.figure).get(TANDEM)
+    value = medians[TANDEM] / base if TANDEM in medians and base else None
+    rounds = [each for trial in trials_for([line]) for each in results.get(trial, {}).get(TANDEM, [])]
+    return Outcome(line, medians, value, int(sum(each["lost"] for each in rounds)))

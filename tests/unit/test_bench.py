@@ -1,0 +1,58 @@
+"""The benchmark's load is what the docs say, and its verdicts follow from its figures."""
+
+import itertools
+import json
+
+import pytest
+
+from bench import load
+from bench.table import ROWS, TRIALS, judge
+
+
+def rounds(figure, *values, lost=0):
+    return [{figure: value, "lost": lost} for value in values]
+
+
+@pytest.mark.parametrize(("ours", "met"), [(67, True), (68, False)])
+def test_a_cost_is_held_to_the_median_of_the_cheaper_rust_router(ours, met):
+    contenders = {
+        "tandem": rounds("cpu_us", 1, ours, 900),
+        "vllm-router": rounds("cpu_us", 300),
+        "sglang-router": rounds("cpu_us", 10, 100, 110),
+        "haproxy": rounds("cpu_us", 5),
+    }
+    assert judge(ROWS["request-8k"][0], {"requests-8k": contenders}).met is met
+
+
+@pytest.mark.parametrize(("ours", "met"), [(80, True), (79, False)])
+def test_the_hit_rate_is_held_to_the_higher_of_the_rust_routers(ours, met):
+    figures = {"tandem": ours, "vllm-router": 80, "sglang-router": 60}
+    contenders = {name: rounds("hit_percent", value) for name, value in figures.items()}
+    assert judge(ROWS["chats"][0], {"chats": contenders}).met is met
+
+
+def test_nothing_is_met_while_a_peer_has_no_result():
+    contenders = {"tandem": rounds("cpu_us", 1), "vllm-router": rounds("cpu_us", 300)}
+    assert judge(ROWS["request-8k"][0], {"requests-8k": contenders}).met is None
+
+
+@pytest.mark.parametrize(("lost", "met"), [(0, True), (1, False)])
+def test_one_lost_chunk_misses_the_target(lost, met):
+    results = {
+        "streams": {"tandem": rounds("cpu_us", 20)},
+        "streams-2000": {"tandem": rounds("cpu_us", 21, lost=lost)},
+    }
+    assert judge(ROWS["scale"][0], results).met is met
+
+
+@pytest.mark.parametrize("size", [1 << 10, 8 << 10, 128 << 10])
+def test_bodies_have_the_stated_size_and_never_repeat(size):
+    bodies = [request.partition(b"\r\n\r\n")[2] for request in itertools.islice(load.requests(size), 100)]
+    assert {len(body) for body in bodies} == {size}
+    assert len(set(bodies)) == 100
+    assert len(json.loads(bodies[0])["messages"]) == 8
+
+
+def test_every_contender_gets_the_same_chats():
+    workload = TRIALS["chats"].run.workload
+    assert workload.draw() == workload.draw() != workload.draw(seed=2)
