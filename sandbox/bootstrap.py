@@ -29,7 +29,9 @@ def _install(path: Path) -> None:
             with tempfile.TemporaryDirectory() as scratch:
                 subprocess.run([python, _borrow_pip(scratch), "install", "--quiet", "pip"], check=True)
     pip = [str(python), "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps"]
-    subprocess.run([*pip, "-r", "requirements-dev.txt", "--editable", "."], cwd=CHECKOUT, check=True)
+    subprocess.run(
+        [*pip, "--no-compile", "-r", "requirements-dev.txt", "--editable", "."], cwd=CHECKOUT, check=True
+    )
 
 
 def main() -> None:

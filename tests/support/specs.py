@@ -4,7 +4,6 @@ from typing import Any
 
 from sandbox import images
 from sandbox.install import model, programs, vllm
-from tests.support.rendering import AWKWARD, manifest  # noqa: F401
 
 MODEL = model.NAME  # what clients send as "model", for every builder here
 
