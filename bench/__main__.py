@@ -38,9 +38,9 @@ def _arguments() -> argparse.Namespace:
     return args
 
 
-def _measure(name: str, args: argparse.Namespace, results: Results) -> bool:
+def _measure(name: str, args: argparse.Namespace, results: Results) -> None:
     """Adds one trial's rounds to `results`. Every round starts fresh processes, in shuffled order."""
-    trial, complete = TRIALS[name], True
+    trial = TRIALS[name]
     contenders = [each for each in trial.contenders if each in (args.only or EVERYONE)]
     for number in range(1, (args.rounds or (1 if args.quick else trial.rounds)) + 1):
         for contender in random.Random(f"{name} {number}").sample(contenders, len(contenders)):
@@ -50,13 +50,11 @@ def _measure(name: str, args: argparse.Namespace, results: Results) -> bool:
                 with Rig(logs) as rig:
                     figures = trial.run(rig, contender, 0.2 if args.quick else 1.0)
             except (SandboxError, OSError) as error:
-                say(f"{name}, round {number}, {contender} FAILED: {error}")
-                complete = False
-                continue
+                say(str(error))
+                figures = {"failed": 1}
             results.setdefault(name, {}).setdefault(contender, []).append(figures)
             shown = ", ".join(f"{figure} {value:.1f}" for figure, value in figures.items())
             say(f"{name}, round {number}, {contender}: {shown}")
-    return complete
 
 
 def main() -> int:
@@ -76,9 +74,8 @@ def main() -> int:
         "load_average_at_start": os.getloadavg()[0],
     }
     results: Results = {}
-    complete = True
     for name in trials_for(lines):
-        complete &= _measure(name, args, results)
+        _measure(name, args, results)
         outcomes = [judge(line, results) for line in lines]
         targets = [{"measure": o.line.title, **o.medians, "value": o.value, "met": o.met} for o in outcomes]
         document = {"setting": setting, "targets": targets, "rounds": results}
@@ -88,7 +85,10 @@ def main() -> int:
     report.plot(outcomes, results, args.out / "results.png")
     print(table)
     say(f"The table, the plot and every round's figures are in {args.out}")
-    return 2 if not complete else int(any(outcome.met is False for outcome in outcomes))
+    failed = any(
+        "failed" in each for trial in results.values() for rounds in trial.values() for each in rounds
+    )
+    return 2 if failed else int(any(outcome.met is False for outcome in outcomes))
 
 
 if __name__ == "__main__":

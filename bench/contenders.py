@@ -89,7 +89,7 @@ def _rust(rig: Rig, engines: Engines, name: str, program: Sequence[str], split_f
         name,
         *(install.routers() / program[0], *program[1:], "--policy", "cache_aware", *workers),
         *("--host", HOST, "--port", port, "--prometheus-host", HOST, "--prometheus-port", port + 1),
-        *("--log-level", "warn" if name == SGLANG else "warning", "--worker-startup-check-interval", 1),
+        *("--log-level", "error", "--worker-startup-check-interval", 1),
         env={"HF_HUB_OFFLINE": "1"},
     )
     count = len(prefill) + len(decode)

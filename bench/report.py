@@ -1,12 +1,13 @@
 """Outcomes as a Markdown table and as a plot."""
 
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from bench.contenders import TANDEM
-from bench.table import EVERYONE, Outcome, Results
+from bench.table import EVERYONE, Outcome, Results, total
 
 
 def _number(value: float | None) -> str:
@@ -22,6 +23,8 @@ def _target(outcome: Outcome) -> str:
 
 
 def _verdict(outcome: Outcome) -> str:
+    if outcome.failed:
+        return f"**missed**: {outcome.failed} of its rounds failed"
     if outcome.value is None:
         return "not measured"
     value = f"{outcome.value:.3f}x" if outcome.line.against else _number(outcome.value)
@@ -38,10 +41,11 @@ def markdown(outcomes: Sequence[Outcome], results: Results) -> str:
     widths = [max(len(row[column]) for row in rows) for column in range(len(head))]
     lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
     losses = [
-        f"- {name} lost {lost:.0f} requests or chunks in `{trial}`."
+        f"- {name} in `{trial}`: {count} {what}."
         for trial, contenders in results.items()
         for name, rounds in contenders.items()
-        if (lost := sum(each["lost"] for each in rounds))
+        for figure, what in (("lost", "requests or chunks lost"), ("failed", "rounds failed"))
+        if (count := total(rounds, figure))
     ]
     return "\n".join([*lines, "", *(losses or ["No request or chunk was lost."]), ""])
 
@@ -57,8 +61,10 @@ def plot(outcomes: Sequence[Outcome], results: Results, path: Path) -> None:
         if TANDEM in results.get(line.smaller_trial, {}):
             bars.insert(1, ("at a tenth", TANDEM, line.smaller_trial))
         for label, name, trial in bars:
-            values = sorted(each[line.figure] for each in results[trial][name])
-            middle = (values[len(values) // 2] + values[(len(values) - 1) // 2]) / 2
+            values = sorted(each[line.figure] for each in results[trial][name] if line.figure in each)
+            if not values:
+                continue
+            middle = statistics.median(values)
             axes.barh(label, middle, height=0.7, color="#2a6fdb" if name == TANDEM else "#b6bcc6")
             axes.plot(values, [label] * len(values), ".", color="#222222", markersize=3)
             axes.annotate(
@@ -68,5 +74,6 @@ def plot(outcomes: Sequence[Outcome], results: Results, path: Path) -> None:
         axes.invert_yaxis()
         axes.margins(x=0.18)
         axes.set_xticks([])
+        axes.yaxis.set_visible(bool(outcome.medians))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(path, dpi=100)

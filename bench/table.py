@@ -125,10 +125,11 @@ class Outcome:
     medians: dict[str, float]  # by contender
     value: float | None  # what the target bounds; None if a contender that it needs has no result
     lost: int  # requests and chunks, by Tandem, in all rounds
+    failed: int  # rounds of Tandem's that gave no figures
 
     @property
     def met(self) -> bool | None:
-        if self.lost:
+        if self.lost or self.failed:
             return False
         if self.line.bound is None or self.value is None:
             return None
@@ -139,6 +140,10 @@ def _medians(results: Results, trial: str, figure: str) -> dict[str, float]:
     rounds = results.get(trial, {})
     values = {name: [each[figure] for each in rounds[name] if figure in each] for name in rounds}
     return {name: statistics.median(each) for name, each in values.items() if each}
+
+
+def total(rounds: Sequence[Figures], figure: str) -> int:
+    return int(sum(each.get(figure, 0) for each in rounds))
 
 
 def judge(line: Line, results: Results) -> Outcome:
@@ -153,4 +158,4 @@ def judge(line: Line, results: Results) -> Outcome:
         base = _medians(results, line.smaller_trial, line.figure).get(TANDEM)
     value = medians[TANDEM] / base if TANDEM in medians and base else None
     rounds = [each for trial in trials_for([line]) for each in results.get(trial, {}).get(TANDEM, [])]
-    return Outcome(line, medians, value, int(sum(each["lost"] for each in rounds)))
+    return Outcome(line, medians, value, total(rounds, "lost"), total(rounds, "failed"))

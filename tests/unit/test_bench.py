@@ -45,6 +45,12 @@ def test_one_lost_chunk_misses_the_target(lost, met):
     assert judge(ROWS["scale"][0], results).met is met
 
 
+def test_one_failed_round_misses_the_target():
+    results = {"handoff-streams": {"tandem": [*rounds("sidecar_mb", 30), {"failed": 1}]}}
+    outcome = judge(ROWS["memory"][1], results)
+    assert (outcome.value, outcome.met) == (30, False)
+
+
 @pytest.mark.parametrize("size", [1 << 10, 8 << 10, 128 << 10])
 def test_bodies_have_the_stated_size_and_never_repeat(size):
     bodies = [request.partition(b"\r\n\r\n")[2] for request in itertools.islice(load.requests(size), 100)]
