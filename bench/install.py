@@ -14,7 +14,7 @@ def routers() -> Path:
 
     def build(path: Path) -> None:
         run(sys.executable, "-m", "venv", "--without-pip", path)
-        run(sys.executable, "-m", "uv", "pip", "install", "--python", path / "bin/python", *ROUTERS)
+        run(sys.executable, "-m", "pip", "--python", path / "bin/python", "install", *ROUTERS)
 
     return cache.ensure("routers", (*ROUTERS, sys.base_prefix), " and ".join(ROUTERS), build) / "bin"
 
