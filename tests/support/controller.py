@@ -106,20 +106,6 @@ class OperatorProcess:
             wait_until(lambda: self.kubectl.condition(name, "Ready"), "the operator", interval=0.1)
         self.kubectl.delete("tdm", name)
 
-    def wait_reason(self, name: str, kind: str, reason: str) -> dict:
-        def reached():
-            condition = self.kubectl.condition(name, kind)
-            assert condition.get("reason") == reason, condition
-            return condition
-
-        return wait_until(reached, f"{name} to have {kind} for the reason {reason}", interval=0.1)
-
-    def wait_event(self, name: str, reason: str) -> dict:
-        def posted():
-            return next((event for event in self.kubectl.events(name) if event["reason"] == reason), None)
-
-        return wait_until(posted, f"the Event {reason} on {name}", interval=0.1)
-
 
 @contextlib.contextmanager
 def operator_process(api_server, directory: Path, program=TANDEM):

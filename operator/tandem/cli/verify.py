@@ -6,11 +6,12 @@ import json
 import sys
 from collections.abc import Sequence
 
+from tandem.api import names
 from tandem.cli import target
 from tandem.cli.table import printable, table
 from tandem.controller import remote
 from tandem.controller.cluster import ClusterError
-from tandem.plan.objects import Object, is_ready, name_of, role_of
+from tandem.plan.objects import Object, is_ready, label, name_of, role_of
 from tandem.plan.transfer import size
 from tandem.state import Pair, Verdict
 
@@ -44,15 +45,14 @@ async def _run(args: argparse.Namespace) -> list[Object]:
         service, pods = await remote.read_service(cluster, key)
         if service["spec"].get("prefill") is None:
             raise CannotVerify(f"{key.name} has no spec.prefill, so there is no hand-off to try")
-        _chosen(pods, "prefill", args.prefill, key.name)
+        prefills = _chosen(pods, "prefill", args.prefill, key.name)
         rows = []
         # One at a time: hand-offs that shared a prefill engine would spoil each other's rate.
         for decode in _chosen(pods, "decode", args.decode, key.name):
             pairs = await remote.run_handoff(cluster, decode, args.prefill, args.timeout)
-            alone = Pair(
-                args.prefill or "", verdict=Verdict.BROKEN, detail="it knows no usable prefill engine"
-            )
-            rows += [_row(name_of(decode), pair) for pair in pairs or [alone]]
+            rows += [_row(name_of(decode), pair) for pair in (*pairs, *_untried(decode, prefills, pairs))]
+        if not rows:
+            raise CannotVerify("no ready prefill and decode pods share a KV key yet; wait for the rollout")
         return rows
 
 
@@ -65,6 +65,14 @@ def _chosen(pods: Sequence[Object], role: str, name: str | None, service: str) -
     raise CannotVerify(
         f"--{role}: {name} is no ready {role} pod; there are: {', '.join(map(name_of, ready))}"
     )
+
+
+def _untried(decode: Object, prefills: Sequence[Object], tried: Sequence[Pair]) -> list[Pair]:
+    """A ready peer that the sidecar left out is a path that does not work."""
+    key = label(decode, names.KV_KEY_LABEL)
+    peers = {name_of(pod) for pod in prefills if label(pod, names.KV_KEY_LABEL) == key}
+    detail = "the decode sidecar cannot use this prefill engine; if either has just started, try again"
+    return [Pair(pod, verdict="untried", detail=detail) for pod in sorted(peers - {p.prefill for p in tried})]
 
 
 def _row(decode: str, pair: Pair) -> Object:
@@ -93,7 +101,7 @@ def _as_text(rows: Sequence[Object]) -> str:
         [
             *table(("PREFILL", "DECODE", "VERDICT", "TOKENS", "BYTES", "RATE"), cells),
             "",
-            *(f"{row['prefill'] or 'no prefill'} -> {row['decode']}: {row['detail']}" for row in failed),
+            *(f"{row['prefill']} -> {row['decode']}: {row['detail']}" for row in failed),
             f"{'FAILED' if failed else 'OK'}: KV moved over {len(rows) - len(failed)} of {len(rows)} pairs",
         ]
     )

@@ -43,7 +43,9 @@ class Cluster:
         configuration = Configuration()
         paths = kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
         try:
-            if any(Path(path).expanduser().is_file() for path in paths.split(os.pathsep)):
+            files = [file for path in paths.split(os.pathsep) if (file := Path(path).expanduser()).is_file()]
+            if files:
+                context = context or _current_context(files)
                 loader = await load_kube_config(paths, context, configuration, persist_config=False)
                 namespace = loader.current_context["context"].get("namespace")
                 return cls(configuration, namespace or "default", loader)
@@ -114,7 +116,7 @@ class Cluster:
                 socket = await session.ws_connect(
                     self.configuration.host + path,
                     protocols=[protocol],
-                    headers=await self._headers(),
+                    headers=await self._headers() | {"Accept": "*/*"},
                     ssl=self._client.rest_client.ssl_context,
                     server_hostname=self.configuration.tls_server_name,
                     proxy=self.configuration.proxy,
@@ -160,6 +162,13 @@ class Cluster:
         except (aiohttp.ClientError, OSError, ssl.SSLError, msgspec.DecodeError) as error:
             cause = str(error) or "timed out"
             raise ClusterError(f"no answer from the API server {self.configuration.host}: {cause}") from error
+
+
+def _current_context(files: list[Path]) -> str | None:
+    """The first file's wins, as with kubectl. The loader would take the last, and so another cluster."""
+    return next(
+        filter(None, (yaml.safe_load(file.read_text()).get("current-context") for file in files)), None
+    )
 
 
 def _refusal(body: bytes) -> str:

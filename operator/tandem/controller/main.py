@@ -26,7 +26,7 @@ CRD_PATIENCE: Final = 60  # seconds
 async def operate(cluster: Cluster, image: TandemImage, namespace: str | None, liveness: str | None) -> None:
     """Run until a signal says to stop. Any part's failure ends the whole, and Kubernetes restarts it."""
     await _await_crd(cluster, namespace)
-    queue: WorkQueue[Key] = WorkQueue(lambda key: reconciler.reconcile(key))
+    queue: WorkQueue[Key] = WorkQueue(lambda key: reconciler.reconcile(key), expected=(ClusterError,))
     world = World(cluster, namespace, queue.add)
     poller = RouterPoller(queue.add)
     reconciler: Reconciler = Reconciler(cluster, world, poller, image)

@@ -17,10 +17,12 @@ class WorkQueue(Generic[K]):
         self,
         work: Callable[[K], Awaitable[float | None]],
         *,
+        expected: tuple[type[Exception], ...] = (),
         first_retry: float = 0.25,
         last_retry: float = 60.0,
     ) -> None:
         self._work = work
+        self._expected = expected  # failures that are no bug, and are logged without a traceback
         self._first_retry = first_retry
         self._last_retry = last_retry
         self._line: asyncio.Queue[K] = asyncio.Queue()
@@ -65,7 +67,8 @@ class WorkQueue(Generic[K]):
             earlier = self._retries.get(key)
             delay = min(earlier * 2, self._last_retry) if earlier else self._first_retry
             self._retries[key] = delay
-            log.warning("%s: %r; next try in %g s", key, error, delay, exc_info=earlier is None)
+            trace = earlier is None and not isinstance(error, self._expected)
+            log.warning("%s: %r; next try in %g s", key, error, delay, exc_info=trace)
             return delay
         self._retries.pop(key, None)
         return again

@@ -14,7 +14,7 @@ from tandem.controller.routers import RouterPoller
 from tandem.controller.world import World
 from tandem.controller.writer import Writer, path_of
 from tandem.plan import obstacles
-from tandem.plan.children import Plan, Write, plan_children
+from tandem.plan.children import Plan, Write, makes_room, plan_children
 from tandem.plan.finding import Finding
 from tandem.plan.objects import Key, Object, is_deleting, is_ready, key_of, name_of, owns, role_of, status_of
 from tandem.plan.status import Event, Observation, next_status
@@ -152,15 +152,16 @@ class Reconciler:
         }
         self._poller.follow(key, raw["metadata"]["uid"], routers)
         frozen = outcome.plan.frozen if outcome.plan else {}
+        deployments = [child for child in self._world.children(raw) if child["kind"] == "Deployment"]
         seen = Observation(
             raw=raw,
             service=service,
             targets={role: pool["revision"] for role, pool in frozen.items()},
-            deployments=[child for child in self._world.children(raw) if child["kind"] == "Deployment"],
+            deployments=deployments,
             pods=pods,
             pod_events=self._world.events(pods),
             sight=self._poller.sight(key),
-            room_soon=self._is_room_coming(key, pods),
+            room_soon=self._is_room_coming(key, makes_room(pods, deployments)),
             obstacles=outcome.obstacles,
             warnings=warnings,
         )
@@ -173,9 +174,9 @@ class Reconciler:
             for event in events:
                 await self._writer.event(raw, event, now)
 
-    def _is_room_coming(self, key: Key, pods: list[Object]) -> bool:
+    def _is_room_coming(self, key: Key, draining: bool) -> bool:
         now = time.monotonic()
-        if any(is_deleting(pod) and pod["spec"].get("nodeName") for pod in pods):
+        if draining:
             self._room_until[key] = now + SCHEDULER_LAG
         elif self._room_until.get(key, now) < now:
             del self._room_until[key]

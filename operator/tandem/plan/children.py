@@ -111,6 +111,13 @@ def plan_children(
     )
 
 
+def makes_room(pods: Sequence[Object], deployments: Sequence[Object]) -> bool:
+    """Whether an engine pod is giving up its node. One whose workload is gone is deleted a moment later."""
+    running = {_pool_revision(deployment) for deployment in deployments}
+    placed = (pod for pod in pods if role_of(pod) in names.ROLES and pod["spec"].get("nodeName"))
+    return any(is_deleting(pod) or _pool_revision(pod) not in running for pod in placed)
+
+
 def _pool_revision(obj: Object) -> PoolRevision:
     return PoolRevision(role_of(obj), revision_of(obj))
 

@@ -10,10 +10,12 @@ from tandem.state import MemberState
 
 _COLOUR: Final = re.compile(r"\x1b\[[0-9;]*m")
 # Such as "(EngineCore pid=7) ERROR 01-02 03:04:05 [core.py:9] ".
-_LOG_PREFIX: Final = re.compile(r"^(\([^)]*pid=\d+\)\s*)?([A-Z]+ [\d-]+ [\d:.]+ \[[^\]]*\]\s?)?")
+_LOG_PREFIX: Final = re.compile(r"^(\(\w+( pid=\d+)?\) ?)?([A-Z]+ [\d-]+ [\d:.]+ \[[^\]]*\]\s?)?")
 _ERROR: Final = re.compile(r"\w(Error|Exception):|\b(error|fatal|panic)\b", re.IGNORECASE)
 # A server's last words often only point to its worker's, which came before.
-_POINTER: Final = re.compile(r"see (the )?(root cause|stack trace)|exiting due to", re.IGNORECASE)
+_POINTER: Final = re.compile(
+    r"see (the )?(root cause|stack trace)|encountered (an issue|a fatal error)|exiting due to", re.IGNORECASE
+)
 _ON_SIGNAL: Final = (0, 137, 143)
 
 

@@ -71,15 +71,17 @@ def next_status(seen: Observation, now: str) -> tuple[Object, list[Event]]:
         key=lambda finding: finding.level,
     )
     warnings = [*seen.warnings]
-    for pod in well:
-        warnings += past_exits(pod, containers(pod), seen.sight.member(name_of(pod)))
+    for pod in pods:
+        warnings += _history(pod, seen, is_well=ailments[name_of(pod)] is None)
     del warnings[MOST_WARNINGS:]
 
     status: Object = {"observedGeneration": generation}
     status |= {key: before[key] for key in ("url", "engineVersion") if key in before}
     if service := seen.service:
         status["url"] = names.url(service.name, service.namespace, service.spec.expose.port)
-        status["engineVersion"] = service.engine_version
+        # A spec that states no version keeps this one, so it must be one that was put to use.
+        if not (seen.obstacles and "engineVersion" in before):
+            status["engineVersion"] = service.engine_version
     for role in _roles(seen):
         status[role] = _pool_status(seen, role, pods, well, rolled_out=not findings)
     if warnings:
@@ -104,6 +106,17 @@ def next_status(seen: Observation, now: str) -> tuple[Object, list[Event]]:
 
 def _roles(seen: Observation) -> Sequence[str]:
     return seen.service.roles if seen.service else [r for r in names.ROLES if r in status_of(seen.raw)]
+
+
+def _history(pod: Object, seen: Observation, is_well: bool) -> list[Finding]:
+    """A pod's past restarts. What is on record stands while the pod is ill or its sidecar unheard."""
+    member = seen.sight.member(name_of(pod))
+    recorded = [
+        line for line in status_of(seen.raw).get("warnings", ()) if line.startswith(f"{name_of(pod)}: ")
+    ]
+    if not is_well or (recorded and member is None and role_of(pod) != names.ROUTER):
+        return [Finding(Level.PROGRESS, "Recorded", line) for line in recorded]
+    return past_exits(pod, containers(pod), member)
 
 
 def _workload_findings(seen: Observation) -> Iterator[Finding]:
@@ -203,7 +216,7 @@ def _events(raw: Object, status: Object, shown: Sequence[Finding], earlier: Sequ
     for role in names.ROLES:
         target = (status.get(role) or {}).get("targetRevision")
         if target and target != (status_of(raw).get(role) or {}).get("targetRevision"):
-            yield Event("Normal", "NewRevision", f"{role}: rolling out revision {target}")
+            yield Event("Normal", "NewRevision", f"{role}: the spec asks for revision {target}")
     for finding in shown:
         if finding.level != Level.PROGRESS and (line := finding.line(earlier)) not in earlier:
             yield Event("Warning", finding.reason, line)

@@ -6,6 +6,7 @@ import pytest
 
 from sandbox.process import wait_until
 from tests.support.rendering import AWKWARD
+from tests.support.status import event_reasons, wait_event
 
 ENGINE = "/spec/template/spec/containers/0"
 
@@ -58,7 +59,7 @@ def test_an_edited_child_comes_back(op, name, edit):
 
     op.kubectl(verb, f"{kind}/{child_name}", *arguments)
 
-    assert child_name in op.wait_event(name, "Repaired")["message"]
+    assert child_name in wait_event(op.kubectl, name, "Repaired")["message"]
     after = op.kubectl.get(kind, child_name)
     assert content(after) == content(child)
     assert after["metadata"]["uid"] == child["metadata"]["uid"]
@@ -116,7 +117,7 @@ def test_an_idle_operator_and_a_restarted_one_write_nothing(op, name):
     assert [
         call for call in op.tap.writes() if "/marker-" not in call.url and "/events" not in call.url
     ] == []
-    reasons = [event["reason"] for event in op.kubectl.events(name)]
+    reasons = event_reasons(op.kubectl, name)
     assert reasons.count("NewRevision") == 2
     assert "Repaired" not in reasons
     (pod,) = op.children(name, "pods", role="decode")

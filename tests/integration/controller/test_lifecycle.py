@@ -5,6 +5,7 @@ import pytest
 from sandbox.process import wait_until
 from tests.support.controller import IMAGE
 from tests.support.rendering import manifest
+from tests.support.status import event_reasons, wait_event, wait_reason
 
 NEW_IMAGE = "example.com/tandem:2"
 ENGINES = ("deployments", "pods")
@@ -144,7 +145,7 @@ def test_an_invalid_spec_is_stalled_and_changes_nothing(op, name, spec, path):
     assert stalled["message"].startswith(path)
     assert not op.kubectl.condition(name, "Reconciling")
     assert status["engineVersion"]
-    assert op.wait_event(name, "InvalidSpec")["type"] == "Warning"
+    assert wait_event(op.kubectl, name, "InvalidSpec")["type"] == "Warning"
     assert op.fingerprint(name) | op.fingerprint(name, "pods") == before
 
     edit(op, name, **dict.fromkeys(spec))
@@ -157,7 +158,7 @@ def test_a_strangers_object_is_reported_and_left_alone(op, name):
 
     op.kubectl.apply(manifest({"name": name}))
 
-    assert f"Service {name} exists" in op.wait_reason(name, "Stalled", "NameConflict")["message"]
+    assert f"Service {name} exists" in wait_reason(op.kubectl, name, "Stalled", "NameConflict")
     assert op.kubectl.get("service", name) == stranger
     assert not op.children(name)
     op.kubectl("delete", "service", name)
@@ -171,7 +172,7 @@ def test_another_services_child_is_not_taken(op, name):
 
     op.kubectl.apply(manifest({"name": f"{name}-decode"}))
 
-    message = op.wait_reason(f"{name}-decode", "Stalled", "NameConflict")["message"]
+    message = wait_reason(op.kubectl, f"{name}-decode", "Stalled", "NameConflict")
     assert f"belongs to InferenceService {name}" in message
     assert op.fingerprint(name) == before
 
@@ -232,4 +233,4 @@ def test_a_service_made_again_at_once_gets_children_of_its_own(op, name):
         return [each["metadata"]["ownerReferences"][0]["uid"] for each in op.children(name, "deployments")]
 
     wait_until(lambda: owners() == [uid, uid], "new children")
-    assert "NameConflict" not in [event["reason"] for event in op.kubectl.events(name)]
+    assert "NameConflict" not in event_reasons(op.kubectl, name)

@@ -1,0 +1,56 @@
+"""Engines that are slow to start, never start, or must wait for another's GPU."""
+
+import json
+import uuid
+
+from sandbox.process import wait_until
+from sandbox.simulator.vllm.server import CRASH_CAUSE
+from tests.support import specs
+from tests.support.status import event_reasons, wait_reason
+from tests.support.traffic import wait_answer
+
+
+def with_faults(**faults):
+    return {"env": [{"name": "SIMULATOR_FAULTS", "value": json.dumps(faults)}]}
+
+
+def test_an_engine_that_its_first_request_kills_is_never_ready_and_is_quoted(namespace):
+    namespace.apply(specs.simulated("dies", prefill=None, engine=with_faults(crash_on_request=True)))
+
+    message = wait_reason(namespace, "dies", "Stalled", "CrashLoop")
+
+    assert message.startswith(f"{namespace.pods('dies', 'decode')[0]}: engine keeps exiting")
+    assert CRASH_CAUSE in message
+    assert not namespace.condition("dies", "Reconciling")
+    assert "Ready" not in event_reasons(namespace, "dies")
+
+
+def test_a_load_far_longer_than_the_stall_timeouts_is_left_to_finish(namespace):
+    health = {"stallTimeout": "3s", "restartAfter": "5s"}
+
+    url = namespace.deploy(
+        specs.simulated("slow", prefill=None, engine=with_faults(load_seconds=20), health=health)
+    )
+
+    assert namespace.container(namespace.pods("slow", "decode")[0])["restartCount"] == 0
+    assert not {"EngineStalled", "EngineRestarted", "CrashLoop"} & set(event_reasons(namespace, "slow"))
+    wait_answer(url)
+
+
+def test_an_edit_goes_through_with_no_spare_gpu(namespace):
+    resource = f"example.com/gpu-{uuid.uuid4().hex[:6]}"
+    node = namespace.items("nodes")[0]["metadata"]["name"]
+    namespace.patch("node", node, {"status": {"capacity": {resource: "1"}}}, subresource="status")
+    wait_until(lambda: resource in namespace.get("node", node)["status"]["allocatable"], "the fake GPU")
+    url = namespace.deploy(
+        specs.simulated("full", prefill=None, gpu={"vendor": "nvidia", "resource": resource})
+    )
+    old = namespace.pods("full", "decode")
+
+    namespace.patch("tdm", "full", {"spec": {"decode": {"args": ["--seed=1"]}}})
+
+    namespace.wait_condition("full", "Ready")
+    assert namespace.pods("full", "decode") != old
+    assert "Unschedulable" not in event_reasons(namespace, "full")
+    wait_answer(url)
+    namespace.patch("node", node, {"status": {"capacity": {resource: None}}}, subresource="status")

@@ -1,0 +1,74 @@
+"""What `tandem status`, `verify` and `operator` say when they cannot do their job."""
+
+import json
+import socket
+
+import pytest
+import yaml
+
+from tests.support.commands import tandem
+from tests.support.rendering import manifest
+
+
+def refusal(done, code):
+    assert (done.returncode, done.stdout) == (code, ""), done
+    assert len(done.stderr.splitlines()) == 1, done.stderr
+    return done.stderr
+
+
+def test_an_unknown_name_is_answered_with_the_known_ones(kubectl):
+    kubectl.apply(manifest({"name": "qwen"}))
+
+    assert f"'qwn' in namespace {kubectl.namespace}, which has: qwen" in refusal(
+        tandem(kubectl, "status", "qwn"), 1
+    )
+
+
+def test_status_says_that_no_operator_has_seen_the_service(kubectl):
+    kubectl.apply(manifest({"name": "qwen"}))
+
+    done = tandem(kubectl, "status", "tdm/qwen", "-o", "json")
+
+    assert "the operator has not seen this spec" in json.loads(done.stdout)["problems"][0]
+
+
+@pytest.mark.parametrize(
+    ("spec", "words"), [({}, "no spec.prefill"), ({"prefill": {}}, "no prefill pod is ready")]
+)
+def test_verify_says_why_it_cannot_try(kubectl, spec, words):
+    kubectl.apply(manifest({"name": "qwen"}, **spec))
+
+    assert words in refusal(tandem(kubectl, "verify", "qwen"), 2)
+
+
+def test_of_several_kubeconfigs_the_first_chooses_the_context(kubectl, tmp_path):
+    kubectl.apply(manifest({"name": "qwen"}))
+    (tmp_path / "later").write_text("current-context: elsewhere")
+
+    done = tandem(kubectl, "status", "qwen", "--kubeconfig", f"{kubectl.kubeconfig}:{tmp_path / 'later'}")
+
+    assert done.returncode == 0, done
+
+
+def test_an_unknown_context_is_named(kubectl):
+    assert "elsewhere" in refusal(tandem(kubectl, "status", "qwen", "--context", "elsewhere"), 1)
+
+
+@pytest.mark.parametrize("text", [None, "", "- a", "a: ["])
+def test_a_missing_or_broken_kubeconfig_is_named(kubectl, tmp_path, text):
+    path = tmp_path / "config"
+    if text is not None:
+        path.write_text(text)
+
+    assert str(path) in refusal(tandem(kubectl, "status", "qwen", "--kubeconfig", str(path)), 1)
+
+
+@pytest.mark.parametrize("command", [("status", "qwen"), ("operator", "--image=x")])
+def test_an_api_server_that_is_down_is_named(kubectl, tmp_path, command):
+    config = yaml.safe_load(kubectl.kubeconfig.read_text())
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        server = config["clusters"][0]["cluster"]["server"] = f"https://127.0.0.1:{closed.getsockname()[1]}"
+        (tmp_path / "config").write_text(yaml.safe_dump(config))
+
+        assert server in refusal(tandem(kubectl, *command, "--kubeconfig", str(tmp_path / "config")), 1)

@@ -1,0 +1,72 @@
+"""Requests to a simulated service, each checked against the one right answer."""
+
+import contextlib
+import json
+import threading
+import uuid
+from dataclasses import dataclass, field
+
+import httpx
+
+from sandbox.process import wait_until
+from tests.support.simulator import expected_text
+from tests.support.specs import MODEL
+
+MOST_REQUESTS = 5000
+
+
+def stream(url: str, tokens: int = 8) -> str | None:
+    """Stream one completion of a new prompt. Returns what was wrong with it."""
+    prompt = " ".join(uuid.uuid4().hex[:6] for _ in range(80))
+    body = {"model": MODEL, "prompt": prompt, "max_tokens": tokens, "stream": True}
+    try:
+        response = httpx.post(f"{url}/v1/completions", json=body, timeout=120, trust_env=False, verify=False)
+    except httpx.HTTPError as error:
+        return repr(error)
+    events = [line.removeprefix("data: ") for line in response.text.splitlines() if line]
+    if response.status_code != 200 or events[-1:] != ["[DONE]"]:
+        return f"{response.status_code}: {response.text[-300:]}"
+    text = "".join(choice["text"] for event in events[:-1] for choice in json.loads(event).get("choices", ()))
+    return None if text == expected_text(prompt, tokens) else f"wrong text: {response.text[-300:]}"
+
+
+def wait_answer(url: str) -> None:
+    def answered():
+        assert stream(url) is None
+        return True
+
+    wait_until(answered, "a right answer")
+
+
+@dataclass
+class Tally:
+    answered: int = 0
+    failures: list[str] = field(default_factory=list)
+
+    def wait_more(self, count: int) -> None:
+        goal = self.answered + count
+        wait_until(lambda: self.answered >= goal or self.failures, f"{count} more answers")
+
+
+@contextlib.contextmanager
+def streaming_load(url: str, clients: int, tokens: int):
+    tally, stop, lock = Tally(), threading.Event(), threading.Lock()
+
+    def client():
+        for _ in range(MOST_REQUESTS // clients):
+            failure = stream(url, tokens)
+            with lock:
+                tally.answered += failure is None
+                tally.failures += [failure] if failure else []
+            if stop.is_set() or len(tally.failures) > 20:
+                return
+
+    threads = [threading.Thread(target=client) for _ in range(clients)]
+    for thread in threads:
+        thread.start()
+    try:
+        yield tally
+    finally:
+        stop.set()
+        for thread in threads:
+            thread.join()

@@ -1,0 +1,86 @@
+"""Which revision a pool runs from. Drift is judged on a real API server, which alone writes managedFields."""
+
+import pytest
+
+from tandem.plan.children import makes_room, plan_children
+from tandem.plan.objects import identity, role_of
+from tandem.render.image import TandemImage
+from tandem.render.pool import UnknownFormat
+from tests.support.rendering import IMAGE, accepted, manifest
+
+NEWER = TandemImage("example.com/tandem:2")
+
+
+def plan(children=(), pods=(), image=IMAGE, status=None, **spec):
+    raw = manifest({"namespace": "ns", "uid": "u"}, **spec) | {"status": status or {}}
+    return plan_children(raw, accepted(raw), image, children, pods)
+
+
+def made(**spec):
+    return [write.wanted for write in plan(**spec).writes]
+
+
+def pods_of(children):
+    return [each["spec"]["template"] for each in children if each["kind"] == "Deployment"]
+
+
+def kinds(objects):
+    return sorted(each["kind"] for each in objects)
+
+
+def test_a_revision_with_pods_stays_as_it_was_frozen():
+    children = made()
+
+    after = plan(children, pods_of(children), NEWER)
+
+    assert after.frozen["decode"]["sidecarImage"] == IMAGE.reference
+    assert not after.discard
+
+
+def test_the_last_good_revision_stays_frozen_at_zero_replicas():
+    status = {"decode": {"currentRevision": plan().frozen["decode"]["revision"]}}
+
+    assert plan(made(), (), NEWER, status).frozen["decode"]["sidecarImage"] == IMAGE.reference
+
+
+def test_a_revision_that_never_had_a_pod_is_frozen_anew():
+    after = plan(made(), (), NEWER)
+
+    assert after.frozen["decode"]["sidecarImage"] == NEWER.reference
+    assert kinds(after.discard) == ["ControllerRevision"]
+    assert not plan(made()).discard
+
+
+def test_the_old_workload_goes_at_once_and_its_revision_with_its_last_pod():
+    children, edit = made(), {"decode": {"args": ["--seed=1"]}}
+
+    assert kinds(plan(children, pods_of(children), **edit).prune) == ["Deployment"]
+    assert kinds(plan(children, (), **edit).prune) == ["ControllerRevision", "Deployment"]
+
+
+def test_a_pod_makes_room_from_the_moment_that_its_workload_is_gone():
+    (deployment,) = (
+        each for each in made() if identity(each)[0] == "Deployment" and role_of(each) == "decode"
+    )
+    pod = deployment["spec"]["template"]
+
+    assert not makes_room([pod], [])
+    pod["spec"]["nodeName"] = "node"
+    assert makes_room([pod], [])
+    assert not makes_room([pod], [deployment])
+
+
+def test_a_removed_pools_service_stays_while_its_pods_drain():
+    children = made(prefill={})
+    draining = [pod for pod in pods_of(children) if role_of(pod) == "prefill"]
+
+    assert ("Service", "qwen-prefill") not in map(identity, plan(children, draining).prune)
+    assert ("Service", "qwen-prefill") in map(identity, plan(children).prune)
+
+
+def test_a_revision_of_a_later_release_is_not_guessed_at():
+    children = made()
+    next(each for each in children if each["kind"] == "ControllerRevision")["data"]["format"] = 99
+
+    with pytest.raises(UnknownFormat):
+        plan(children, pods_of(children))

@@ -1,0 +1,61 @@
+import pytest
+
+from tandem.controller.cache import Store
+
+
+def child(version, group="a", uid="u"):
+    return {"metadata": {"uid": uid, "resourceVersion": str(version)}, "group": group}
+
+
+@pytest.fixture
+def changed():
+    return []
+
+
+@pytest.fixture
+def store(changed):
+    return Store(lambda obj: obj["group"], changed.append)
+
+
+def test_a_late_event_does_not_undo_our_own_write(store):
+    store.wrote(child(5))
+
+    store.observed("MODIFIED", child(4))
+
+    assert store.of("a") == [child(5)]
+
+
+def test_a_late_answer_does_not_bring_back_a_deleted_object(store):
+    store.observed("ADDED", child(5))
+    store.observed("DELETED", child(6))
+
+    store.wrote(child(5))
+
+    assert store.of("a") == []
+
+
+def test_a_new_list_drops_what_was_deleted_and_wakes_only_what_changed(store, changed):
+    store.listed([child(1, "gone", "x"), child(2, "same", "y"), child(3, "edited", "z")], 3)
+    changed.clear()
+
+    store.listed([child(2, "same", "y"), child(7, "edited", "z")], 9)
+
+    assert sorted(changed) == ["edited", "gone"]
+    assert (store.of("gone"), store.position) == ([], 9)
+
+
+def test_a_list_keeps_what_we_wrote_after_it_was_taken(store):
+    store.wrote(child(12))
+
+    store.listed([], 10)
+
+    assert store.of("a") == [child(12)]
+
+
+def test_an_object_that_moves_wakes_both_groups(store, changed):
+    store.observed("ADDED", child(1, "a"))
+    changed.clear()
+
+    store.observed("MODIFIED", child(2, "b"))
+
+    assert (sorted(changed), store.of("a")) == (["a", "b"], [])
