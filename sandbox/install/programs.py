@@ -44,6 +44,14 @@ def kind() -> Path:
     return _from_conda("kind", "kind", "kubernetes-kind") / "bin/kind"
 
 
+def k6() -> Path:
+    return _from_conda("k6", "k6", "k6") / "bin/k6"
+
+
+def curl() -> Path:
+    return _from_conda("curl", "curl", "curl") / "bin/curl"
+
+
 def llamacpp() -> Path:
     """The directory that holds llama-server."""
     return _from_conda("llamacpp", "llama.cpp", f"llama.cpp =={LLAMACPP_BUILD} cpu*") / "bin"
