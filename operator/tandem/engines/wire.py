@@ -28,7 +28,7 @@ OPENAI_ROUTES: Mapping[bytes, Route] = {
     b"/v1/completions": Route("completions", last_event=b"[DONE]"),
     b"/v1/chat/completions": Route("chat", last_event=b"[DONE]"),
     b"/v1/responses": Route("responses"),
-    b"/v1/messages": Route("messages"),
+    b"/v1/messages": Route("messages", last_event=b"message_stop"),
     b"/v1/embeddings": Route("embeddings", prompted=False),
     b"/v1/models": Route("models", b"GET", computes=False, prompted=False),
     b"/v1/messages/count_tokens": Route("count_tokens", computes=False, prompted=False),
@@ -58,6 +58,7 @@ class Transfers:
 class Sample:
     """One reading of an engine's metrics."""
 
+    started: float = 0.0  # when its process did, where it says so
     progress: float = 0.0  # grows with every step of work, and never falls within one run
     running: int = 0
     waiting: int = 0
@@ -88,6 +89,16 @@ class TwoStep(Protocol):
     def proof(self, tokens: list[int]) -> tuple[bytes, Fields]: ...
 
 
+class Restreaming(Protocol):
+    """For an engine that notices a departed client only when it streams."""
+
+    def as_stream(self, path: bytes, fields: Fields) -> Fields | None:
+        """The request as a streamed one; None if it is one already, or cannot be."""
+
+    def assemble(self, path: bytes, events: list[bytes]) -> bytes:
+        """The answer that the client would have had, from the data of a whole stream's events."""
+
+
 @dataclass(frozen=True, slots=True)
 class Wire:
     routes: Mapping[bytes, Route]
@@ -99,6 +110,7 @@ class Wire:
     queues_well: bool = True  # if not, requests beyond its slots wait in the sidecar
     screen: Callable[[Fields], Fields | None] = lambda _: None  # the request less what else is unsafe, if any
     handoff: TwoStep | None = None
+    restream: Restreaming | None = None
 
 
 def names() -> list[str]:

@@ -11,6 +11,11 @@ from tests.support.simulator import expected_text, tokenize
 
 PROMPT = "the quick brown fox jumps over the lazy dog " * 12
 ANY_PREFILL = {"x-prefiller-url": "http://qwen-prefill:8000"}
+OTHER_ROUTES = [
+    ("/v1/chat/completions", {"messages": [{"role": "user", "content": PROMPT}], "min_tokens": 3}),
+    ("/v1/messages", {"messages": [{"role": "user", "content": PROMPT}], "max_tokens": 4}),
+    ("/v1/responses", {"input": PROMPT, "max_output_tokens": 4}),
+]
 
 
 def pulled(decode):
@@ -49,14 +54,7 @@ def test_a_header_makes_decode_pull_the_whole_prompt(pair, header, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(
-    ("path", "body"),
-    [
-        ("/v1/chat/completions", {"messages": [{"role": "user", "content": PROMPT}], "min_tokens": 3}),
-        ("/v1/messages", {"messages": [{"role": "user", "content": PROMPT}], "max_tokens": 4}),
-        ("/v1/responses", {"input": PROMPT, "max_output_tokens": 4}),
-    ],
-)
+@pytest.mark.parametrize(("path", "body"), OTHER_ROUTES)
 def test_the_router_hands_off_on_every_generation_route(pair, path, body, stream):
     _, decode, router = pair
     before = decode.handoffs("transferred")
@@ -237,6 +235,18 @@ def test_one_broken_pair_is_named_avoided_and_cleared(rig, fault):
     assert decode.handoffs("transferred") == 8
     decode.engine.set(**{fault: []})
     until(lambda: decode.verdicts()[bad.name] == "proven")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("path", "body"), OTHER_ROUTES)
+def test_a_failed_pull_is_recomputed_on_every_route(rig, path, body, stream):
+    prefill, decode = rig.pod("prefill"), rig.pod("decode")
+    rig.start()
+    decode.engine.set(failing_peers=[prefill.engine.side_channel])
+    answer = decode.post(body | {"model": "simulated", "stream": stream}, path, ANY_PREFILL)
+    assert answer.status_code == 200
+    assert '"error":{' not in answer.text.replace(" ", "")
+    assert decode.handoffs("pull_failed") == 1
 
 
 def test_a_restarted_prefill_is_proven_again(rig):

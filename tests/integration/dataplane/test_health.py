@@ -94,7 +94,7 @@ def test_an_engine_that_its_first_request_kills_is_never_ready_and_is_quoted(rig
     def quoted():
         state = pod.state()
         assert state.get("phase", "starting") == "starting"
-        return "EngineCore encountered an issue" in state.get("detail", "") and not pod.engine.alive
+        return "got 500: The server had an error" in state.get("detail", "") and not pod.engine.alive
 
     until(quoted)
 

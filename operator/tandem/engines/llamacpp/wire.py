@@ -1,5 +1,6 @@
 """llama.cpp's server, as the data plane sees it."""
 
+from tandem.engines.llamacpp.restream import Restream
 from tandem.engines.wire import OPENAI_ROUTES, Sample, Series, Wire
 
 _WANTED = Series.pattern("llamacpp:", "n_decode_total requests_processing requests_deferred")
@@ -18,11 +19,13 @@ def read_metrics(text: bytes) -> Sample:
 WIRE = Wire(
     routes=OPENAI_ROUTES,
     probes={
-        "generate": (b"/v1/completions", b'{"prompt":"1","max_tokens":1,"temperature":0}'),
+        # Always the same slot, or probes would overwrite every slot's cached prompt in turn.
+        "generate": (b"/v1/completions", b'{"prompt":"1","max_tokens":1,"temperature":0,"id_slot":0}'),
         "embed": (b"/v1/embeddings", b'{"input":"1"}'),
     },
     read_metrics=read_metrics,
     default_slots=4,
     # Each waiting request holds one of its threads, and with enough of them its probes go unanswered.
     queues_well=False,
+    restream=Restream(),
 )

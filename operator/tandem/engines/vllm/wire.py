@@ -15,6 +15,7 @@ _WANTED = Series.pattern(
     nixl_xfer_time_seconds_sum prompt_tokens_by_source_total external_prefix_cache_hits_total
     kv_offload_store_bytes_total kv_offload_total_bytes_total""",
 )
+_STARTED = re.compile(rb"\nprocess_start_time_seconds (\d+(?:\.\d+)?(?:e\+\d+)?)\n")
 _BLOCK_SIZE = re.compile(rb'[{,]block_size="(\d+)"')
 
 _PARAMETERS = "kv_transfer_params"
@@ -48,11 +49,13 @@ def read_metrics(text: bytes) -> Sample:
     series = Series(text, _WANTED)
     usage = series.values("kv_cache_usage_perc") or series.values("gpu_cache_usage_perc") or [0.0]
     block_size = _BLOCK_SIZE.search(series.labels("cache_config_info"))
+    started = _STARTED.search(text)
     fetching = series.count("num_requests_kv_fetch_by_stage", b'stage="in_progress"')
     if fetching is None:
         fetching = series.count("num_requests_waiting_by_reason", b'reason="deferred"')
     stored = series.total("kv_offload_total_bytes_total", b'transfer_type="GPU_to_')  # the older name
     return Sample(
+        started=float(started[1]) if started else 0.0,
         progress=series.total("prompt_tokens_total") + series.total("generation_tokens_total"),
         running=int(series.total("num_requests_running")),
         waiting=int(series.total("num_requests_waiting")),

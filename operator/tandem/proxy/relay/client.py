@@ -139,10 +139,14 @@ class Call:
 
     async def rest(self) -> bytes:
         """The whole answer of a call that has been sent."""
-        self.wanted = _WHOLE_BYTES
-        await self._wait()
-        if not self.complete:
-            raise Failure(Cause.CLOSED, f"the answer exceeds {_WHOLE_BYTES} bytes")
+        pieces, size = [], 0
+        while not self.complete:
+            await self._wait_for_any()
+            pieces.append(self.body)
+            size, self.body = size + len(self.body), b""
+            if size > _WHOLE_BYTES:
+                raise Failure(Cause.CLOSED, f"the answer exceeds {_WHOLE_BYTES} bytes")
+        self.body = b"".join([*pieces, self.body])
         return self.body
 
     async def pipe(self, sink: Exchange, tap: Callable[[bytes, float], None], headers: bytes = b"") -> None:
@@ -157,8 +161,7 @@ class Call:
             self.tap = tap
             tap(first, self.heard)
         sink.begin(self.status, headers, first, streaming=self.streaming)
-        self.wanted = 1
-        await self._wait()
+        await self._wait_for_any()
         if not self.streaming:
             sink.end()
 
@@ -186,6 +189,10 @@ class Call:
         elif not self.failure:
             link.transport.writelines((self.head, self.payload) if self.payload else (self.head,))
         self.wanted = HELD_BYTES
+        await self._wait()
+
+    async def _wait_for_any(self) -> None:
+        self.wanted = 1
         await self._wait()
 
     async def _wait(self) -> None:

@@ -14,7 +14,7 @@ import msgspec
 
 from tandem.engines import wire
 from tandem.engines.wire import TRANSFER_FIELDS, Fields, Route
-from tandem.proxy import prefiller
+from tandem.proxy import events, prefiller
 from tandem.proxy.live import CREDENTIALS
 from tandem.proxy.members import Member, Members, identity
 from tandem.proxy.metrics import Metrics, StreamTimer
@@ -188,7 +188,7 @@ class Sidecar(Proxy):
             if admission.turns:
                 async with admission.turns:
                     self._check_open(queued=True)
-                    await self._compute(exchange, route, headers, body)
+                    await self._restream(exchange, route, headers, body, fields)
             elif self.pod.role == "prefill":
                 await self._prefill(exchange, route, headers, body)
             elif self.prover and named is not None:
@@ -277,6 +277,30 @@ class Sidecar(Proxy):
                 )
         finally:
             self.local.ended += 1
+
+    async def _restream(
+        self, exchange: Exchange, route: Route, headers: bytes, body: Body, fields: Fields
+    ) -> None:
+        restream = self.wire.restream
+        if not (restream and (streamed := restream.as_stream(exchange.path, fields))):
+            await self._compute(exchange, route, headers, body)
+            return
+        with self.engine.pool.call(b"POST", exchange.path, headers, msgspec.json.encode(streamed)) as call:
+            await self._answer(call, route)
+            try:
+                answer = await call.rest()
+            except Failure as failure:
+                raise _refusal(failure) from None
+        last = answer[-1024:]
+        if not call.streaming:
+            exchange.respond(call.status, answer)
+        elif events.is_error(last):
+            error = next(filter(events.is_error, events.split(answer)), last)
+            exchange.respond(events.status_of(error), error)
+        elif route.last_event not in last:
+            raise Refusal(502, "engine_failed", "The engine's answer broke off before its last event.")
+        else:
+            exchange.respond(200, restream.assemble(exchange.path, events.split(answer)))
 
     async def _answer(self, call: Call, route: Route) -> None:
         try:

@@ -53,7 +53,9 @@ class Engine:
         if self.worked:
             self.worked = False
             health.saw_work(now)
-        if self._probe and health.worked and health.probed is None:
+        if self._probe and not health.worked:
+            health.sent_probe(now)  # it is still out, whatever has moved since
+        elif self._probe and health.probed is None:
             self._probe.abort(Failure(Cause.STALLED, "other work has answered for it"))
         health.judge(now, settings)
         phase = health.phase(now, settings)

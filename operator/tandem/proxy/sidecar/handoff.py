@@ -182,6 +182,9 @@ class Handoffs:
                 raise Miss(PULL_FAILED, str(error)) from None
             if leg.ruling:
                 raise Miss(EXPIRED, "an engine stopped while the KV was waiting") from None
+            # On /v1/responses, vLLM reports a failed pull by cutting the stream.
+            if isinstance(error, Failure) and error.cause == Cause.CLOSED and call.streaming:
+                raise Miss(PULL_FAILED, "decode cut its stream before the first token") from None
             raise
         finally:
             self._legs.pop(call, None)

@@ -39,13 +39,14 @@ class Health:
 
     def saw_sample(self, sample: Sample, now: float) -> None:
         last = self.sample
-        if last and sample.progress < last.progress:  # restarted between two readings
-            self._begin_run(now)
+        if last and (sample.started != last.started or sample.progress < last.progress):
+            self._begin_run(now)  # it was restarted between two readings
         elif last and sample.progress > last.progress and (self.worked or self._sound_before):
             # Under a new sidecar a busy engine may leave the probe queued for long. The probe's own first
             # step must not count, though: it may be the one that kills the engine.
             self.saw_work(now)
-        elif (last and sample.kv_usage != last.kv_usage) or (sample.progress and not self.has_served):  # a long prefill moves nothing else
+        elif (last and sample.kv_usage != last.kv_usage) or (sample.progress and not self.has_served):
+            # A long prefill moves nothing but KV use, and the time spent loading is no silence.
             self.saw_life(now)
         self.sample, self.listening = sample, True
 

@@ -1,0 +1,182 @@
+"""Placement, retries, keys, logs and metrics of a running router, on simulated engines."""
+
+import json
+import socket
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.dataplane import events_of, http, until
+from tests.support.raw_http import ScriptedEngine, whole
+
+SYSTEM = {"role": "system", "content": "You are a careful assistant. " * 40}
+CHAT = "/v1/chat/completions"
+
+
+def ask(router, messages):
+    answer = router.post({"messages": messages, "max_tokens": 2}, CHAT)
+    assert answer.status_code == 200, answer.text
+    return answer.json()
+
+
+def test_a_conversation_stays_with_its_cache_whichever_router_takes_the_turn(rig):
+    pods, routers = [rig.pod() for _ in range(3)], [rig.router(), rig.router()]
+    rig.start()
+    for number in range(40):  # both routers learn that the system prompt is everyone's
+        ask(routers[number % 2], [SYSTEM, {"role": "user", "content": f"warm-up {number}"}])
+    assert all(pod.engine.requests(CHAT) for pod in pods)
+    for number in range(6):
+        messages, before = [SYSTEM], 0
+        for turn in range(4):
+            messages += [{"role": "user", "content": f"chat {number}, turn {turn}. " * 20}]
+            answer = ask(routers[turn % 2], messages)
+            assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] >= before - 32
+            before = answer["usage"]["prompt_tokens"]
+            messages += [{"role": "assistant", "content": answer["choices"][0]["message"]["content"]}]
+    assert routers[0].metric("tandem_router_prefix_hit_tokens_total") > 0
+
+
+@pytest.mark.parametrize(("policy", "most"), [("prefix", 13), ("leastLoad", 9)])
+def test_one_hot_prompt_cannot_swamp_a_pod(rig, policy, most):
+    rig.configure(policy=policy)
+    pods, router = [rig.pod(token_seconds=0.05) for _ in range(3)], rig.router()
+    rig.start()
+    for _ in range(24):
+        rig.enter_context(router.stream({"prompt": "hot " * 200, "max_tokens": 60000}))
+    assert max(pod.state()["inflight"] for pod in pods) <= most
+
+
+def test_a_pod_that_dies_before_the_first_byte_costs_no_request(rig, background):
+    rig.configure(policy="leastLoad")
+    doomed, _, router = rig.pod(), rig.pod(), rig.router()
+    rig.start()
+    doomed.engine.set(frozen=True)
+    answers = [background(router.complete, f"prompt {n}", stream=n < 4) for n in range(8)]
+    until(lambda: doomed.state()["inflight"])
+    doomed.engine.set(crash=True)
+    for answer in answers:
+        answer.result()
+
+
+@pytest.mark.parametrize("victim", ["engine", "sidecar"])
+def test_a_stream_whose_pod_dies_ends_with_an_error_event(rig, victim):
+    pod, router = rig.pod(token_seconds=0.02), rig.router()
+    rig.start()
+    with router.stream({"prompt": "a", "max_tokens": 60000}) as stream:
+        (pod.engine if victim == "engine" else pod).kill()
+        events = events_of("".join(stream.iter_text()))
+    assert json.loads(events[-1])["error"]["code"] == "stream_broken"
+
+
+def test_a_request_that_fails_engines_meets_two_at_most_and_the_client_hears_the_last(rig):
+    engines = [rig.enter_context(ScriptedEngine()) for _ in range(4)]
+    for engine in engines:
+        engine.script = lambda _, connection: connection.sendall(whole(b"the engine's words", b"500 Oops"))
+        rig.sidecar(engine.address)
+    router = rig.router()
+    rig.start()
+    answer = router.post({"prompt": "poison"})
+    assert (answer.status_code, answer.text) == (500, "the engine's words")
+    assert sum(len(engine.requests) for engine in engines) == 2
+
+
+def test_with_no_engine_the_answer_is_503_with_retry_after(rig):
+    rig.pod(load_seconds=3600)
+    router = rig.router()
+    rig.start(wait=False)
+    until(lambda: router.state() and http.get(f"{router.admin}/readyz").status_code == 200)
+    answer = router.post({"prompt": "a"})
+    assert (answer.status_code, answer.headers["retry-after"]) == (503, "1")
+
+
+def test_a_pod_of_another_service_is_sent_nothing(rig):
+    stranger, router = rig.pod(None, "--service-uid", "another"), rig.router()
+    rig.start(wait=False)
+    stranger.await_phase("ready")
+    until(router.state)
+    assert router.post({"prompt": "a"}).status_code == 503
+    assert stranger.post({"prompt": "a"}, headers={"x-tandem-member": "uid/decode/"}).status_code == 421
+    assert not [request for request in stranger.engine.requests() if '"a"' in request.body]
+
+
+def test_the_request_timeout_is_a_live_setting(rig):
+    pod, router = rig.pod(), rig.router()
+    rig.start()
+    rig.settings_file.write_text("not json")
+    until(lambda: "stays in force" in router.log())
+    router.complete("hello")
+    rig.configure(requestTimeout=1, aFieldOfALaterRelease=1)
+    until(lambda: "was read again" in router.log())
+    pod.engine.set(frozen=True)
+    assert router.post({"prompt": "a"}).status_code == 504
+
+
+def test_keys_are_checked_at_every_hop_reloaded_live_and_never_logged_or_passed_on(rig):
+    keys = rig.folder / "keys"
+    keys.write_bytes(b"first-key\r\n\r\nsecond-key\r\n")
+    prefill, decode = rig.pod("prefill", "--api-keys", keys), rig.pod("decode", "--api-keys", keys)
+    router = rig.router("--api-keys", keys)
+    rig.start()
+    for part in (router, decode, prefill):
+        for wrong in (
+            {},
+            {"authorization": "Bearer first"},
+            {"authorization": "first-key"},
+            {"x-api-key": ""},
+        ):
+            assert part.post({"prompt": "a"}, headers=wrong).json()["error"]["code"] == "invalid_api_key"
+        assert http.get(f"{part.url}/v1/models").status_code == 401
+    router.complete("a secret prompt", headers={"authorization": "bearer first-key"})
+    router.complete("a secret prompt", headers={"x-api-key": "second-key"})
+    assert decode.handoffs("transferred") == 2
+
+    rig.replace(keys, "third-key")
+    until(lambda: all("was read again" in part.log() for part in (router, decode, prefill)))
+    assert router.post({"prompt": "a"}, headers={"x-api-key": "first-key"}).status_code == 401
+    router.complete("a secret prompt", headers={"x-api-key": "third-key", "x-request-id": "last"})
+    until(lambda: all('"last"' in part.log() for part in (router, decode, prefill)))
+    logs = "".join(part.log() for part in (router, decode, prefill))
+    seen = str([request.headers for pod in (prefill, decode) for request in pod.engine.requests()])
+    assert not [word for word in ("first-key", "second-key", "third-key", "secret") if word in logs + seen]
+
+
+@pytest.mark.parametrize("offered", ["mine-1", None, 'not "safe"'])
+def test_one_request_id_and_the_trace_context_run_through_every_hop(rig, offered):
+    prefill, decode, router = rig.pod("prefill"), rig.pod("decode"), rig.router()
+    rig.start()
+    headers = {"traceparent": "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"}
+    answer = router.complete("traced", headers=headers | ({"x-request-id": offered} if offered else {}))
+    request_id = answer.headers["x-request-id"]
+    assert (request_id == offered) == (offered == "mine-1")
+    for pod in (prefill, decode):
+        [seen] = [request.headers for request in pod.engine.requests() if "traced" in request.body]
+        assert (seen["x-request-id"], seen["traceparent"]) == (request_id, headers["traceparent"])
+    until(lambda: all(f'"requestId":"{request_id}"' in part.log() for part in (router, decode, prefill)))
+
+
+def test_metrics_time_each_token_and_the_sidecars_hold_the_engines_too(rig):
+    pod, router = rig.pod(), rig.router()
+    rig.start()
+    router.complete("hello", 10, stream=True)
+    for part, prefix in ((router, "tandem_router"), (pod, "tandem_sidecar")):
+        until(lambda p=part, n=prefix: p.metric(f"{n}_requests_total", route="completions", status="200"))
+        assert part.metric(f"{prefix}_time_to_first_token_seconds_count") == 1
+        assert 0 < part.metric(f"{prefix}_inter_token_latency_seconds_count") <= 9
+        assert part.metric(f"{prefix}_time_per_output_token_seconds_sum") > 0
+        names = [
+            family.name for family in text_string_to_metric_families(http.get(f"{part.admin}/metrics").text)
+        ]
+        assert len(names) == len(set(names))
+    assert pod.metric("vllm:generation_tokens_total") >= 10
+
+
+def test_every_hop_speaks_ipv6(rig):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6 loopback")
+    _, decode = rig.pod("prefill", host="::1"), rig.pod("decode", host="::1")
+    router = rig.router(host="::1")
+    rig.start()
+    router.complete("hello")
+    assert decode.handoffs("transferred") == 1
