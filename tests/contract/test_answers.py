@@ -96,8 +96,8 @@ def test_max_completion_tokens_wins_over_max_tokens(decode):
     assert decode.post(CHAT, body).json()["usage"]["completion_tokens"] == 3
 
 
-def test_a_limit_beyond_the_context_is_not_refused(decode):
-    with decode.stream(COMPLETIONS, request(COMPLETIONS, "1", 2 * MAX_LENGTH)) as response:
+def test_a_limit_that_does_not_fit_beside_the_prompt_is_not_refused(decode):
+    with decode.stream(COMPLETIONS, request(COMPLETIONS, "1", MAX_LENGTH)) as response:
         assert response.status_code == 200
 
 
@@ -122,12 +122,13 @@ def test_whole_blocks_are_cached_for_each_salt(decode, label):
     [
         ({"model": "nope"}, 404, "model", "The model `nope` does not exist."),
         ({"prompt": [5] * (MAX_LENGTH + 1)}, 400, "input_tokens", f"context length is {MAX_LENGTH} tokens"),
+        ({"max_tokens": MAX_LENGTH + 1}, 400, "max_tokens", "cannot be greater than max_model_len"),
         ({"min_tokens": 5}, 400, None, "min_tokens must be less than or equal to max_tokens=4"),
         ({"stream_options": {"include_usage": True}}, 400, "stream_options", "only be defined when"),
         ({"prompt": [10**6]}, 400, None, "out of vocabulary"),
         ({"stream": True, "model": "nope"}, 404, "model", "does not exist"),
     ],
-    ids=["model", "too-long", "min-tokens", "stream-options", "token-id", "streamed"],
+    ids=["model", "too-long", "limit", "min-tokens", "stream-options", "token-id", "streamed"],
 )
 def test_a_bad_request_gets_an_openai_error(decode, change, status, param, words):
     response = decode.post(COMPLETIONS, request(COMPLETIONS, "1") | change)

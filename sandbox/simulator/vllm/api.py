@@ -100,8 +100,11 @@ class Api:
         return names[0]
 
     def _job(self, dialect: Dialect, prompt: list[int]) -> Job:
-        limits = (_number(dialect.body, name) for name in dialect.limit_fields)
-        limit = next(filter(None, limits), dialect.default_limit)
+        stated = [(name, value) for name in dialect.limit_fields if (value := _number(dialect.body, name))]
+        name, limit = stated[0] if stated else ("", dialect.default_limit)
+        if limit and limit > (most := self._options.max_length):
+            message = f"{name}={limit} cannot be greater than max_model_len={most}."
+            raise ApiError(400, f"{message} Please request fewer output tokens.", name)
         room = self._room(prompt, 1)
         if (least := _number(dialect.body, "min_tokens", 0) or 0) > (limit or room):
             raise ApiError(400, f"min_tokens must be less than or equal to max_tokens={limit}, got {least}.")
