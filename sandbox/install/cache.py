@@ -27,17 +27,14 @@ def ensure(name: str, recipe: Sequence[str], what: str, build: Callable[[Path], 
     complete = path / ".complete"
     if complete.exists():
         return path
-    umask = os.umask(0o022)  # pods read the cache as other users
-    try:
-        with locked(root() / "locks" / path.name, waiting=f"Waiting for another run to install {what}"):
-            if not complete.exists():
-                say(f"Installing {what} into {path}")
-                started = time.monotonic()
-                shutil.rmtree(path, ignore_errors=True)
-                path.mkdir(parents=True)
-                build(path)
-                complete.touch()
-                say(f"Installed {what} in {time.monotonic() - started:.0f} s")
-    finally:
-        os.umask(umask)
+    os.umask(0o022)  # pods read the cache as other users
+    with locked(root() / "locks" / path.name, waiting=f"Waiting for another run to install {what}"):
+        if not complete.exists():
+            say(f"Installing {what} into {path}")
+            started = time.monotonic()
+            shutil.rmtree(path, ignore_errors=True)
+            path.mkdir(parents=True)
+            build(path)
+            complete.touch()
+            say(f"Installed {what} in {time.monotonic() - started:.0f} s")
     return path

@@ -44,9 +44,7 @@ def test_text_through_the_service_equals_a_single_engines(service: Service, chat
     computed = service.computed()
     single = service.client.with_options(base_url=f"{service.decode.url}/v1")
     expected, _ = ask(single, text, chat=chat, stream=False, extra_body={"cache_salt": "alone"})
-    wait_until(
-        lambda: service.computed() >= computed + prompt_tokens, "the single engine to compute it all", 60
-    )
+    wait_until(lambda: service.computed() >= computed + prompt_tokens, "decode to compute it all", 60)
     assert answer == expected
     assert "left the yard" in answer
 
