@@ -53,8 +53,12 @@ class Cluster:
                 raise ClusterError(f"no kubeconfig at {paths}: pass --kubeconfig or set KUBECONFIG")
             load_incluster_config(configuration)
             return cls(configuration, _POD_NAMESPACE_FILE.read_text().strip())
+        except yaml.YAMLError as error:
+            # Its own text quotes the file, which holds credentials.
+            mark = getattr(error, "problem_mark", None)
+            raise ClusterError(f"{paths} is not YAML" + (f" at line {mark.line + 1}" if mark else "")) from None
         # The loader does not check a file's shape, so a wrong one fails in many ways.
-        except (ConfigException, yaml.YAMLError, OSError, ValueError, TypeError, AttributeError) as error:
+        except (ConfigException, OSError, ValueError, TypeError, AttributeError) as error:
             raise ClusterError(f"cannot load credentials from {paths}: {error}") from error
 
     async def close(self) -> None:
