@@ -111,6 +111,36 @@ spec:
                     pattern: ^[^-\x00-\x1f][^\x00-\x1f]*$
                     type: string
                     description: 'What clients send as "model". Default: org/name for hf://, else the resource''s name.'
+                  task:
+                    description: 'Whether the model writes text or embeds it. Default: generate.'
+                    enum:
+                    - generate
+                    - embed
+                    type: string
+                  mirror:
+                    maxLength: 1024
+                    pattern: ^https?://[^\s/@?#]+(/[^\s?#]*)?$
+                    type: string
+                    description: A server to download hf:// models from, in place of huggingface.co.
+                  cache:
+                    properties:
+                      claimName:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                        description: An existing PersistentVolumeClaim, which all pods share.
+                      size:
+                        minimum: 0
+                        pattern: ^([0-9]{1,18}(\.[0-9]{0,9})?|\.[0-9]{1,9})([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
+                        x-kubernetes-int-or-string: true
+                        description: The size of a volume that lasts as long as its pod.
+                      storageClassName:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                        description: 'With size: a claim for each pod, in place of an emptyDir.'
+                    type: object
+                    description: 'Where downloads and compiled code are kept. Default: an emptyDir.'
                   tokenSecret:
                     properties:
                       name:
@@ -140,6 +170,30 @@ spec:
                   trustRemoteCode:
                     description: 'Run the Python code that comes with the model (vLLM). Default: false.'
                     type: boolean
+                  quantization:
+                    maxLength: 128
+                    pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                    type: string
+                    description: 'The method, such as fp8 or awq (vLLM). Default: what the checkpoint says.'
+                  adapters:
+                    description: LoRA adapters that are served beside the model.
+                    items:
+                      properties:
+                        name:
+                          description: What clients send as "model" to use it.
+                          maxLength: 1024
+                          pattern: ^[^-\x00-\x1f][^\x00-\x1f]*$
+                          type: string
+                        uri:
+                          description: Where it is, written as model.uri.
+                          maxLength: 1024
+                          pattern: ^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)?|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/[^\x00-\x1f]*)?|file:///[^\x00-\x1f]+)$
+                          type: string
+                      required:
+                      - name
+                      - uri
+                      type: object
+                    type: array
                 required:
                 - uri
                 type: object
@@ -301,6 +355,41 @@ spec:
                           description: A Secret whose keys become variables.
                       type: object
                     type: array
+                  speculative:
+                    properties:
+                      method:
+                        description: What proposes tokens.
+                        enum:
+                        - ngram
+                        - draft
+                        - eagle
+                        - eagle3
+                        - mtp
+                        - medusa
+                        type: string
+                      model:
+                        maxLength: 1024
+                        pattern: ^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)?|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/[^\x00-\x1f]*)?|file:///[^\x00-\x1f]+)$
+                        type: string
+                        description: The draft model or head, written as model.uri. ngram and mtp need none.
+                      tokens:
+                        description: 'Tokens proposed in one step. Default: 3.'
+                        maximum: 256
+                        minimum: 1
+                        type: integer
+                      extra:
+                        description: Merged into the engine's own settings (--speculative-config in vLLM).
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    required:
+                    - method
+                    type: object
+                    description: Speculative decoding.
+                  structuredOutput:
+                    maxLength: 128
+                    pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                    type: string
+                    description: 'What enforces JSON schemas and grammars, such as xgrammar (vLLM). Default: the engine''s choice.'
                 type: object
                 description: The inference server that runs it.
               kv:
@@ -321,10 +410,11 @@ spec:
                   transfer:
                     properties:
                       connector:
-                        description: 'What moves the KV blocks. Default: nixl.'
-                        type: string
                         enum:
                         - nixl
+                        - mooncake
+                        type: string
+                        description: 'What moves the KV blocks. Default: nixl; mooncake on Ascend.'
                       minPromptTokens:
                         description: 'A prompt with fewer uncached tokens than this is computed on decode. Default: 0.'
                         maximum: 2147483647
@@ -341,6 +431,65 @@ spec:
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
                     description: How the cache moves from prefill to decode. Needs prefill, which works without it.
+                  offload:
+                    properties:
+                      cpu:
+                        minimum: 0
+                        pattern: ^([0-9]{1,18}(\.[0-9]{0,9})?|\.[0-9]{1,9})([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
+                        x-kubernetes-int-or-string: true
+                        description: Host memory for each replica's CPU tier. 0 turns offload off in a pool.
+                      blocks:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: 'Instead of cpu, where the engine counts blocks: vLLM before 0.14, and Ascend.'
+                      blockSize:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'Tokens per offloaded block, a multiple of kv.blockSize. Default: the device''s; 128 on Ascend.'
+                      disk:
+                        properties:
+                          claimName:
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                            description: An existing PersistentVolumeClaim, which all pods share.
+                          size:
+                            minimum: 0
+                            pattern: ^([0-9]{1,18}(\.[0-9]{0,9})?|\.[0-9]{1,9})([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
+                            x-kubernetes-int-or-string: true
+                            description: The size of a volume that lasts as long as its pod.
+                          storageClassName:
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                            description: 'With size: a claim for each pod, in place of an emptyDir.'
+                        type: object
+                        description: A tier of files below the CPU tier.
+                      extra:
+                        description: Merged into the offload connector's own settings, such as spec_name and spec_module_path.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                    description: Keeps blocks that leave the device in host memory, and on disk.
+                  events:
+                    properties:
+                      enabled:
+                        description: 'Publish them. They carry prompts'' tokens, and ask for no key. Default: false.'
+                        type: boolean
+                      topic:
+                        description: 'The first frame of each message. Default: kv.'
+                        maxLength: 255
+                        pattern: ^[^\x00-\x1f]*$
+                        type: string
+                      port:
+                        description: 'The pod''s ZMQ port. Each further data-parallel rank takes the next one. Default: 5557.'
+                        maximum: 65535
+                        minimum: 1024
+                        type: integer
+                    type: object
+                    description: ZMQ messages that tell which blocks each engine holds (vLLM).
                 type: object
                 description: The KV cache.
               gpu:
@@ -350,6 +499,7 @@ spec:
                     - nvidia
                     - amd
                     - intel
+                    - ascend
                     - none
                     type: string
                     description: 'Chooses the default image and resource; none runs on the CPU. Default: nvidia.'
@@ -357,12 +507,17 @@ spec:
                     maxLength: 317
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                     type: string
-                    description: 'The resource to ask for, whose taint is tolerated. Default: nvidia.com/gpu, amd.com/gpu or gpu.intel.com/i915.'
+                    description: 'The resource to ask for, whose taint is tolerated. Default: nvidia.com/gpu, amd.com/gpu, gpu.intel.com/i915 or huawei.com/Ascend910.'
                   count:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: 'GPUs per pod. Default: 1.'
+                    description: 'GPUs per pod. Default: what parallelism needs.'
+                  product:
+                    maxLength: 63
+                    pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                    type: string
+                    description: Only nodes whose vendor's product label has this value, such as NVIDIA-H100-80GB-HBM3.
                   memoryFraction:
                     exclusiveMinimum: true
                     maximum: 1
@@ -371,6 +526,39 @@ spec:
                     minimum: 0
                 type: object
                 description: The accelerator of each engine pod.
+              rdma:
+                properties:
+                  resource:
+                    maxLength: 317
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                    type: string
+                    description: The device plugin's resource, such as rdma/roce_gdr.
+                  count:
+                    description: 'How many of it each engine pod asks for. Default: 1.'
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  ipcLock:
+                    description: 'Add the capability IPC_LOCK, with which the engine registers memory. Default: true.'
+                    type: boolean
+                type: object
+                description: Gives engine pods an RDMA device, for KV transfer and between nodes.
+              scheduling:
+                properties:
+                  gang:
+                    description: 'What places the pods of one replica together. With none, replicas of several nodes start one by one. Default: none.'
+                    enum:
+                    - none
+                    - volcano
+                    - kueue
+                    type: string
+                  queue:
+                    maxLength: 63
+                    pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                    type: string
+                    description: Volcano's Queue, or Kueue's LocalQueue (required).
+                type: object
+                description: Gang scheduling.
               imagePullSecrets:
                 description: For every pod of the service.
                 items:
@@ -395,6 +583,33 @@ spec:
                     maximum: 2147483647
                     minimum: 0
                     type: integer
+                  parallelism:
+                    properties:
+                      tensor:
+                        description: 'GPUs that share each layer. Default: 1.'
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      pipeline:
+                        description: 'Stages that the layers are divided into. Default: 1.'
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      data:
+                        description: 'Copies of the attention layers behind one server. Default: 1.'
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      expert:
+                        description: 'Give each GPU whole experts of a mixture-of-experts model. Default: false.'
+                        type: boolean
+                      nodes:
+                        description: 'Pods of one replica. Each gets tensor x pipeline x data / nodes GPUs. Default: 1.'
+                        maximum: 256
+                        minimum: 1
+                        type: integer
+                    type: object
+                    description: How one replica spreads over GPUs and nodes.
                   resources:
                     properties:
                       requests:
@@ -426,12 +641,12 @@ spec:
                           type: object
                         type: array
                     type: object
-                    description: Requests and limits of the engine container. GPUs come from gpu.
+                    description: Requests and limits of the engine container. GPUs come from gpu. With no memory stated, the request covers offload and shared memory.
                   sharedMemory:
                     minimum: 0
                     pattern: ^([0-9]{1,18}(\.[0-9]{0,9})?|\.[0-9]{1,9})([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                     x-kubernetes-int-or-string: true
-                    description: 'The size of /dev/shm, which counts against the memory limit as it fills. Default: 1Gi for vLLM.'
+                    description: 'The size of /dev/shm, which counts against the memory limit as it fills. Default for vLLM: 1Gi a GPU, and the CPU tier.'
                   batching:
                     properties:
                       maxSequences:
@@ -461,6 +676,7 @@ spec:
                         - nvidia
                         - amd
                         - intel
+                        - ascend
                         - none
                         type: string
                         description: 'Chooses the default image and resource; none runs on the CPU. Default: nvidia.'
@@ -468,12 +684,17 @@ spec:
                         maxLength: 317
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                         type: string
-                        description: 'The resource to ask for, whose taint is tolerated. Default: nvidia.com/gpu, amd.com/gpu or gpu.intel.com/i915.'
+                        description: 'The resource to ask for, whose taint is tolerated. Default: nvidia.com/gpu, amd.com/gpu, gpu.intel.com/i915 or huawei.com/Ascend910.'
                       count:
                         maximum: 2147483647
                         minimum: 1
                         type: integer
-                        description: 'GPUs per pod. Default: 1.'
+                        description: 'GPUs per pod. Default: what parallelism needs.'
+                      product:
+                        maxLength: 63
+                        pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                        type: string
+                        description: Only nodes whose vendor's product label has this value, such as NVIDIA-H100-80GB-HBM3.
                       memoryFraction:
                         exclusiveMinimum: true
                         maximum: 1
@@ -482,6 +703,48 @@ spec:
                         minimum: 0
                     type: object
                     description: Wins over spec.gpu, key by key.
+                  offload:
+                    properties:
+                      cpu:
+                        minimum: 0
+                        pattern: ^([0-9]{1,18}(\.[0-9]{0,9})?|\.[0-9]{1,9})([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
+                        x-kubernetes-int-or-string: true
+                        description: Host memory for each replica's CPU tier. 0 turns offload off in a pool.
+                      blocks:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: 'Instead of cpu, where the engine counts blocks: vLLM before 0.14, and Ascend.'
+                      blockSize:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'Tokens per offloaded block, a multiple of kv.blockSize. Default: the device''s; 128 on Ascend.'
+                      disk:
+                        properties:
+                          claimName:
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                            description: An existing PersistentVolumeClaim, which all pods share.
+                          size:
+                            minimum: 0
+                            pattern: ^([0-9]{1,18}(\.[0-9]{0,9})?|\.[0-9]{1,9})([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
+                            x-kubernetes-int-or-string: true
+                            description: The size of a volume that lasts as long as its pod.
+                          storageClassName:
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                            description: 'With size: a claim for each pod, in place of an emptyDir.'
+                        type: object
+                        description: A tier of files below the CPU tier.
+                      extra:
+                        description: Merged into the offload connector's own settings, such as spec_name and spec_module_path.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                    description: Wins over kv.offload, key by key.
                   args:
                     description: Wins over engine.args, flag by flag. Flags that change the KV layout belong there.
                     items:
@@ -589,6 +852,33 @@ spec:
                     minimum: 0
                     type: integer
                     default: 1
+                  parallelism:
+                    properties:
+                      tensor:
+                        description: 'GPUs that share each layer. Default: 1.'
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      pipeline:
+                        description: 'Stages that the layers are divided into. Default: 1.'
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      data:
+                        description: 'Copies of the attention layers behind one server. Default: 1.'
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      expert:
+                        description: 'Give each GPU whole experts of a mixture-of-experts model. Default: false.'
+                        type: boolean
+                      nodes:
+                        description: 'Pods of one replica. Each gets tensor x pipeline x data / nodes GPUs. Default: 1.'
+                        maximum: 256
+                        minimum: 1
+                        type: integer
+                    type: object
+                    description: How one replica spreads over GPUs and nodes.
                   resources:
                     properties:
                       requests:
@@ -620,12 +910,12 @@ spec:
                           type: object
                         type: array
                     type: object
-                    description: Requests and limits of the engine container. GPUs come from gpu.
+                    description: Requests and limits of the engine container. GPUs come from gpu. With no memory stated, the request covers offload and shared memory.
                   sharedMemory:
                     minimum: 0
                     pattern: ^([0-9]{1,18}(\.[0-9]{0,9})?|\.[0-9]{1,9})([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                     x-kubernetes-int-or-string: true
-                    description: 'The size of /dev/shm, which counts against the memory limit as it fills. Default: 1Gi for vLLM.'
+                    description: 'The size of /dev/shm, which counts against the memory limit as it fills. Default for vLLM: 1Gi a GPU, and the CPU tier.'
                   batching:
                     properties:
                       maxSequences:
@@ -655,6 +945,7 @@ spec:
                         - nvidia
                         - amd
                         - intel
+                        - ascend
                         - none
                         type: string
                         description: 'Chooses the default image and resource; none runs on the CPU. Default: nvidia.'
@@ -662,12 +953,17 @@ spec:
                         maxLength: 317
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                         type: string
-                        description: 'The resource to ask for, whose taint is tolerated. Default: nvidia.com/gpu, amd.com/gpu or gpu.intel.com/i915.'
+                        description: 'The resource to ask for, whose taint is tolerated. Default: nvidia.com/gpu, amd.com/gpu, gpu.intel.com/i915 or huawei.com/Ascend910.'
                       count:
                         maximum: 2147483647
                         minimum: 1
                         type: integer
-                        description: 'GPUs per pod. Default: 1.'
+                        description: 'GPUs per pod. Default: what parallelism needs.'
+                      product:
+                        maxLength: 63
+                        pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                        type: string
+                        description: Only nodes whose vendor's product label has this value, such as NVIDIA-H100-80GB-HBM3.
                       memoryFraction:
                         exclusiveMinimum: true
                         maximum: 1
@@ -676,6 +972,48 @@ spec:
                         minimum: 0
                     type: object
                     description: Wins over spec.gpu, key by key.
+                  offload:
+                    properties:
+                      cpu:
+                        minimum: 0
+                        pattern: ^([0-9]{1,18}(\.[0-9]{0,9})?|\.[0-9]{1,9})([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
+                        x-kubernetes-int-or-string: true
+                        description: Host memory for each replica's CPU tier. 0 turns offload off in a pool.
+                      blocks:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: 'Instead of cpu, where the engine counts blocks: vLLM before 0.14, and Ascend.'
+                      blockSize:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'Tokens per offloaded block, a multiple of kv.blockSize. Default: the device''s; 128 on Ascend.'
+                      disk:
+                        properties:
+                          claimName:
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                            description: An existing PersistentVolumeClaim, which all pods share.
+                          size:
+                            minimum: 0
+                            pattern: ^([0-9]{1,18}(\.[0-9]{0,9})?|\.[0-9]{1,9})([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
+                            x-kubernetes-int-or-string: true
+                            description: The size of a volume that lasts as long as its pod.
+                          storageClassName:
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                            description: 'With size: a claim for each pod, in place of an emptyDir.'
+                        type: object
+                        description: A tier of files below the CPU tier.
+                      extra:
+                        description: Merged into the offload connector's own settings, such as spec_name and spec_module_path.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                    description: Wins over kv.offload, key by key.
                   args:
                     description: Wins over engine.args, flag by flag. Flags that change the KV layout belong there.
                     items:

@@ -1,3 +1,4 @@
+# One prefill and one decode pod, on a GPU each. The KV cache moves between them over NIXL.
 apiVersion: serving.tandem.dev/v1alpha1
 kind: InferenceService
 metadata:

@@ -17,6 +17,7 @@ ENGINE_PORT: Final = 8200
 # Files in the directory that a sidecar shares with its engine.
 RESTART_MARKER: Final = "restart"
 DRAIN_MARKER: Final = "drain"
+STARTED_MARKER: Final = "started"  # on several nodes: touched at each start of the engine
 
 
 class Phase:

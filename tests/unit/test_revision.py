@@ -71,7 +71,7 @@ def test_another_spelling_of_a_quantity_restarts_nothing():
 def test_a_field_added_in_a_later_release_changes_no_hash():
     class LaterKv(Kv):
         layout: str = "plain"
-        offload: Kv = Field(default_factory=Kv)
+        tiers: Kv = Field(default_factory=Kv)
 
     class LaterSpec(Spec):
         kv: LaterKv = Field(default_factory=LaterKv)

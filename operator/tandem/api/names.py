@@ -20,7 +20,12 @@ SERVICE_LABEL: Final = "tandem.dev/service"
 ROLE_LABEL: Final = "tandem.dev/role"
 REVISION_LABEL: Final = "tandem.dev/revision"
 KV_KEY_LABEL: Final = "tandem.dev/kv-key"
-MEMBER_LABEL: Final = "tandem.dev/member"  # on the engine pods that take requests
+MEMBER_LABEL: Final = "tandem.dev/member"  # on engine pods
+REPLICA_LABEL: Final = "tandem.dev/replica"  # on the objects of a replica on several nodes
+# A StatefulSet numbers its pods in this label. A replica of one pod carries it too, so that one selector
+# finds the pods that take requests.
+RANK_LABEL: Final = "apps.kubernetes.io/pod-index"
+LEADER: Final = {MEMBER_LABEL: "true", RANK_LABEL: "0"}
 
 RESTART_ANNOTATION: Final = "tandem.dev/restart"
 
@@ -61,6 +66,11 @@ def workload(name: str, role: str, revision: str) -> str:
         digest = hashlib.sha256(name.encode()).hexdigest()[:6]
         name = f"{name[: room - 7].rstrip('-')}-{digest}"
     return name + suffix
+
+
+def replica(workload_name: str, index: int) -> str:
+    """The StatefulSet, Service and PodGroup of one replica on several nodes."""
+    return f"{workload_name}-{index}"
 
 
 def host(service: str, namespace: str) -> str:

@@ -7,10 +7,25 @@ from typing import Final
 from tandem.api.core import EnvVar
 from tandem.api.names import ROLES, Role
 from tandem.api.spec import Gpu, Pool, Spec, Transfer, Vendor
+from tandem.api.topology import Offload
+from tandem.api.units import amount
 
 MODEL_MOUNT: Final = "/mnt/model"
+CLAIMS_MOUNT: Final = "/mnt/claims"  # for adapters and draft models on other claims than the model's
 DEFAULT_VENDOR: Final[Vendor] = "nvidia"
-GPU_RESOURCES: Final = {"nvidia": "nvidia.com/gpu", "amd": "amd.com/gpu", "intel": "gpu.intel.com/i915"}
+GPU_RESOURCES: Final = {
+    "nvidia": "nvidia.com/gpu",
+    "amd": "amd.com/gpu",
+    "intel": "gpu.intel.com/i915",
+    "ascend": "huawei.com/Ascend910",
+}
+MIG_PREFIX: Final = "nvidia.com/mig-"
+PRODUCT_LABELS: Final = {
+    "nvidia": "nvidia.com/gpu.product",
+    "amd": "amd.com/gpu.product-name",
+    "intel": "gpu.intel.com/product",
+    "ascend": "node.kubernetes.io/npu.chip.name",
+}
 
 
 @dataclass(frozen=True)
@@ -19,14 +34,15 @@ class Source:
 
     location: str  # a Hugging Face repository, or a path in the engine's container
     hub: bool = False
-    claim: str | None = None  # mounted at MODEL_MOUNT
+    claim: str | None = None
+    mount: str = MODEL_MOUNT  # of the claim
 
     @classmethod
-    def of(cls, uri: str) -> "Source":
+    def of(cls, uri: str, mount: str = MODEL_MOUNT) -> "Source":
         scheme, _, rest = uri.partition("://")
         if scheme == "pvc":
             claim, _, path = rest.partition("/")
-            return cls(f"{MODEL_MOUNT}/{path}".rstrip("/"), claim=claim)
+            return cls(f"{mount}/{path}".rstrip("/"), claim=claim, mount=mount)
         return cls(rest, hub=scheme == "hf")
 
 
@@ -47,6 +63,23 @@ class Service:
     def source(self) -> Source:
         return Source.of(self.spec.model.uri)
 
+    def locate(self, uri: str) -> Source:
+        """Where the engine finds the model, an adapter or a draft model."""
+        claim = Source.of(uri).claim
+        return Source.of(uri, MODEL_MOUNT if claim == self.source.claim else f"{CLAIMS_MOUNT}/{claim}")
+
+    def uris(self) -> Iterator[tuple[str, str]]:
+        """All that the engine loads, with its path. The model comes first."""
+        yield "spec.model.uri", self.spec.model.uri
+        for index, adapter in enumerate(self.spec.model.adapters):
+            yield f"spec.model.adapters[{index}].uri", adapter.uri
+        if (speculative := self.spec.engine.speculative) and speculative.model:
+            yield "spec.engine.speculative.model", speculative.model
+
+    @property
+    def downloads(self) -> bool:
+        return any(Source.of(uri).hub for _, uri in self.uris())
+
     @property
     def default_served_name(self) -> str:
         return self.source.location if self.source.hub else self.name
@@ -59,6 +92,12 @@ class Service:
     def transfer(self) -> Transfer | None:
         """The transfer in effect: a prefill pool always has one."""
         return (self.spec.kv.transfer or Transfer()) if self.spec.prefill else None
+
+    @property
+    def connector(self) -> str | None:
+        if self.transfer is None:
+            return None
+        return self.transfer.connector or ("mooncake" if self.vendor("decode") == "ascend" else "nixl")
 
     def pool(self, role: Role) -> Pool:
         pool = self.spec.prefill if role == "prefill" else self.spec.decode
@@ -81,10 +120,31 @@ class Service:
     def vendor(self, role: Role) -> Vendor:
         return self.gpu(role).vendor or DEFAULT_VENDOR
 
+    def gpu_count(self, role: Role) -> int:
+        return self.gpu(role).count or self.pool(role).parallelism.gpus_a_pod
+
     def gpus(self, role: Role) -> dict[str, int]:
         """What one pod asks for, by resource name. Empty on a CPU."""
         gpu, vendor = self.gpu(role), self.vendor(role)
-        return {} if vendor == "none" else {gpu.resource or GPU_RESOURCES[vendor]: gpu.count or 1}
+        return {} if vendor == "none" else {gpu.resource or GPU_RESOURCES[vendor]: self.gpu_count(role)}
+
+    def stated_offload(self, role: Role) -> Offload:
+        """The pool's keys over the service's. `cpu` and `blocks` are one setting in two units."""
+        base, own = self.spec.kv.offload, self.pool(role).offload
+        update = {name: value for name, value in own if value is not None} | {"extra": base.extra | own.extra}
+        if own.cpu is not None or own.blocks is not None:
+            update |= {"cpu": own.cpu, "blocks": own.blocks}
+        return base.model_copy(update=update)
+
+    def offload(self, role: Role) -> Offload | None:
+        """The offload in effect."""
+        offload = self.stated_offload(role)
+        return offload if offload.blocks or amount(offload.cpu or 0) else None
+
+    def offload_path(self, role: Role, key: str) -> str:
+        """The path at which a key of the pool's `offload` was stated."""
+        own = self.pool(role).offload.model_dump(by_alias=True, exclude_defaults=True)
+        return f"spec.{role}.offload.{key}" if key in own else f"spec.kv.offload.{key}"
 
     def env(self, role: Role) -> list[EnvVar]:
         return list({entry.name: entry for entry in (*self.spec.engine.env, *self.pool(role).env)}.values())

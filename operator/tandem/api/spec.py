@@ -8,7 +8,6 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field
 
 from tandem.api.base import (
-    KEY_NAME,
     SUBDOMAIN,
     Count,
     DataKey,
@@ -22,13 +21,24 @@ from tandem.api.base import (
     cel,
 )
 from tandem.api.core import EnvFrom, EnvVar, Reference, Resources
+from tandem.api.topology import (
+    Events,
+    LabelValue,
+    Offload,
+    Parallelism,
+    Rdma,
+    ResourceName,
+    Scheduling,
+    Volume,
+)
 
 _REPOSITORY = r"[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)?"
 URI = rf"^(hf://{_REPOSITORY}|pvc://{SUBDOMAIN}(/[^\x00-\x1f]*)?|file:///[^\x00-\x1f]+)$"
 
 # Text that follows a flag on a command line, and so must not look like one.
 Value = Annotated[str, Field(max_length=1024, pattern=r"^[^-\x00-\x1f][^\x00-\x1f]*$")]
-Vendor = Literal["nvidia", "amd", "intel", "none"]
+Vendor = Literal["nvidia", "amd", "intel", "ascend", "none"]
+Uri = Annotated[str, Field(max_length=1024, pattern=URI)]
 
 
 class TokenSecret(Model):
@@ -36,6 +46,13 @@ class TokenSecret(Model):
     """A Secret in the service's namespace."""
     key: DataKey = "HF_TOKEN"
     """The key that holds the token."""
+
+
+class Adapter(Model):
+    name: Value
+    """What clients send as "model" to use it."""
+    uri: Uri
+    """Where it is, written as model.uri."""
 
 
 class ModelSpec(Model):
@@ -47,7 +64,7 @@ class ModelSpec(Model):
         )
     )
 
-    uri: Annotated[str, Field(max_length=1024, pattern=URI)]
+    uri: Uri
     """hf://org/name, pvc://claim/path, or file:///path (in the image, or mounted by podTemplate)."""
     revision: Value | None = None
     """A commit, tag or branch of an hf:// model (vLLM). Pin it, so that all pods load the same weights."""
@@ -55,6 +72,12 @@ class ModelSpec(Model):
     """The GGUF file within the repository or folder (llama.cpp)."""
     name: Value | None = None
     """What clients send as "model". Default: org/name for hf://, else the resource's name."""
+    task: Literal["generate", "embed"] = "generate"
+    """Whether the model writes text or embeds it."""
+    mirror: Annotated[str, Field(max_length=1024, pattern=r"^https?://[^\s/@?#]+(/[^\s?#]*)?$")] | None = None
+    """A server to download hf:// models from, in place of huggingface.co."""
+    cache: Volume | None = None
+    """Where downloads and compiled code are kept. Default: an emptyDir."""
     token_secret: TokenSecret | None = None
     """The Hugging Face token for a gated or private model."""
     max_length: Positive | None = None
@@ -63,6 +86,21 @@ class ModelSpec(Model):
     """The type of weights and activations, such as bfloat16 (vLLM)."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model (vLLM)."""
+    quantization: Word | None = None
+    """The method, such as fp8 or awq (vLLM). Default: what the checkpoint says."""
+    adapters: list[Adapter] = Field(default_factory=list)
+    """LoRA adapters that are served beside the model."""
+
+
+class Speculative(Model):
+    method: Literal["ngram", "draft", "eagle", "eagle3", "mtp", "medusa"]
+    """What proposes tokens."""
+    model: Uri | None = None
+    """The draft model or head, written as model.uri. ngram and mtp need none."""
+    tokens: Annotated[int, Field(ge=1, le=256)] = 3
+    """Tokens proposed in one step."""
+    extra: Opaque = Field(default_factory=dict)
+    """Merged into the engine's own settings (--speculative-config in vLLM)."""
 
 
 class EngineSpec(Model):
@@ -81,11 +119,15 @@ class EngineSpec(Model):
     """Variables of the engine. They win over derived ones."""
     env_from: list[EnvFrom] = Field(default_factory=list)
     """ConfigMaps and Secrets whose keys become variables of the engine."""
+    speculative: Speculative | None = None
+    """Speculative decoding."""
+    structured_output: Word | None = None
+    """What enforces JSON schemas and grammars, such as xgrammar (vLLM). Default: the engine's choice."""
 
 
 class Transfer(Model):
-    connector: Literal["nixl"] = "nixl"
-    """What moves the KV blocks."""
+    connector: Literal["nixl", "mooncake"] | None = None
+    """What moves the KV blocks. Default: nixl; mooncake on Ascend."""
     min_prompt_tokens: Count = 0
     """A prompt with fewer uncached tokens than this is computed on decode."""
     lease: Duration = "30s"
@@ -103,16 +145,22 @@ class Kv(Model):
     """Reuse the cache of earlier prompts that begin alike. Default: the engine's."""
     transfer: Transfer | None = None
     """How the cache moves from prefill to decode. Needs prefill, which works without it."""
+    offload: Offload = Field(default_factory=Offload)
+    """Keeps blocks that leave the device in host memory, and on disk."""
+    events: Events = Field(default_factory=Events)
+    """ZMQ messages that tell which blocks each engine holds (vLLM)."""
 
 
 class Gpu(Model):
     vendor: Vendor | None = None
     """Chooses the default image and resource; none runs on the CPU. Default: nvidia."""
-    resource: Annotated[str, Field(max_length=317, pattern=f"^{SUBDOMAIN}/{KEY_NAME}$")] | None = None
-    """The resource to ask for, whose taint is tolerated. Default: nvidia.com/gpu, amd.com/gpu or
-    gpu.intel.com/i915."""
+    resource: ResourceName | None = None
+    """The resource to ask for, whose taint is tolerated. Default: nvidia.com/gpu, amd.com/gpu,
+    gpu.intel.com/i915 or huawei.com/Ascend910."""
     count: Positive | None = None
-    """GPUs per pod. Default: 1."""
+    """GPUs per pod. Default: what parallelism needs."""
+    product: LabelValue | None = None
+    """Only nodes whose vendor's product label has this value, such as NVIDIA-H100-80GB-HBM3."""
     memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     """The share of a GPU's memory that the engine takes (vLLM)."""
 
@@ -131,14 +179,20 @@ class Batching(Model):
 class Pool(Model):
     replicas: Count = 1
     """Engines in the pool."""
+    parallelism: Parallelism = Field(default_factory=Parallelism)
+    """How one replica spreads over GPUs and nodes."""
     resources: Resources = Field(default_factory=Resources)
-    """Requests and limits of the engine container. GPUs come from gpu."""
+    """Requests and limits of the engine container. GPUs come from gpu. With no memory stated, the request
+    covers offload and shared memory."""
     shared_memory: Quantity | None = None
-    """The size of /dev/shm, which counts against the memory limit as it fills. Default: 1Gi for vLLM."""
+    """The size of /dev/shm, which counts against the memory limit as it fills. Default for vLLM: 1Gi a
+    GPU, and the CPU tier."""
     batching: Batching = Field(default_factory=Batching)
     """How much work one replica takes."""
     gpu: Gpu = Field(default_factory=Gpu)
     """Wins over spec.gpu, key by key."""
+    offload: Offload = Field(default_factory=Offload)
+    """Wins over kv.offload, key by key."""
     args: list[str] = Field(default_factory=list)
     """Wins over engine.args, flag by flag. Flags that change the KV layout belong there."""
     env: list[EnvVar] = Field(default_factory=list)
@@ -208,6 +262,10 @@ class Spec(Model):
     """The KV cache."""
     gpu: Gpu = Field(default_factory=Gpu)
     """The accelerator of each engine pod."""
+    rdma: Rdma | None = None
+    """Gives engine pods an RDMA device, for KV transfer and between nodes."""
+    scheduling: Scheduling = Field(default_factory=Scheduling)
+    """Gang scheduling."""
     image_pull_secrets: list[Reference] = Field(default_factory=list)
     """For every pod of the service."""
     pod_template: Opaque = Field(default_factory=dict)

@@ -22,6 +22,12 @@ def seconds(duration: int | str) -> float:
     return float(sum(Decimal(number) * _SECONDS[unit] for number, unit in parts))
 
 
+def quantity(size: int) -> str:
+    """A number of bytes, rounded up to whole Mi."""
+    mebibytes = -(-size >> 20)
+    return f"{mebibytes}Mi" if mebibytes % 1024 else f"{mebibytes >> 10}Gi"
+
+
 def amount(quantity: int | str) -> Decimal:
     """The value of a quantity such as `500m` or `16Gi`."""
     text = str(quantity)

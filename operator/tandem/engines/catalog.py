@@ -12,7 +12,7 @@ from tandem.engines.vllm.engine import VLLM
 ENGINES: Final[dict[str, Engine]] = {"vllm": VLLM, "llamacpp": LLAMACPP}
 
 
-def resolve_version(spec: EngineSpec, kept: str = "") -> tuple[str, list[Fault]]:
+def resolve_version(spec: EngineSpec, kept: str = "", vendor: str = "") -> tuple[str, list[Fault]]:
     """The stated version, else the image's, else the one `kept` in status, else this release's default."""
     engine, path = ENGINES[spec.type], "spec.engine.version"
     example = f'"{engine.default_version}"'
@@ -39,6 +39,6 @@ def resolve_version(spec: EngineSpec, kept: str = "") -> tuple[str, list[Fault]]
         reason = "is required, since the image's tag is no version"
         return engine.default_version, [Fault(path, reason, f"state what the image holds, such as {example}")]
     # What is kept may be another engine's version, if the type has just changed.
-    version = version_of(kept) or engine.default_version
+    version = version_of(kept) or engine.vendor_versions.get(vendor, engine.default_version)
     reason = f"is not set, so this service runs {engine.title} {version} and stays on it"
     return version, [warning(path, reason, f'write "{version}" to pin it')]

@@ -9,11 +9,32 @@ from tandem.api.names import Role
 from tandem.api.rules import Rule
 from tandem.api.service import Service
 from tandem.api.spec import Pool, Vendor
+from tandem.api.topology import Volume
 from tandem.api.units import amount
 from tandem.engines.flags import Flags
 from tandem.state import ENGINE_PORT
 
 FILES_MOUNT = "/etc/tandem/engine"
+CACHE_MOUNT = "/var/cache/tandem"
+HOME_MOUNT = "/var/lib/tandem/home"
+
+# Variables of each pod of a replica on several nodes.
+RANK_VARIABLE = "TANDEM_NODE_RANK"  # 0 on the leader
+LEADER_VARIABLE = "TANDEM_LEADER"  # its DNS name
+
+
+class Expanded(str):
+    """A word of a command line in which the kubelet is to replace `$(NAME)`. It holds no user's text."""
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A volume that the engine writes to, under any user ID."""
+
+    name: str
+    path: str
+    volume: Volume = field(default_factory=Volume)  # by default an emptyDir
+    holds_kv: bool = False  # then each KV key has its own part of the volume
 
 
 @dataclass(frozen=True)
@@ -28,6 +49,9 @@ class Launch:
     port: int = ENGINE_PORT
     max_sequences: int | None = None  # where it is known before the engine starts
     shared_memory: str | None = None  # what /dev/shm needs if the pool states nothing
+    memory: str | None = None  # the request, if the pool states no memory
+    folders: Sequence[Folder] = ()
+    ports: Mapping[str, int] = field(default_factory=dict)  # by name, where other pods are to find them
 
 
 @dataclass(frozen=True)
@@ -39,6 +63,7 @@ class Engine:
     launch: Callable[[Service, Role], Launch]
     flags: Flags
     rules: Sequence[Rule]
+    vendor_versions: Mapping[str, str] = field(default_factory=dict)  # where an image lags the default
 
 
 def pod_ip(name: str) -> EnvVar:
@@ -52,6 +77,15 @@ def hub_token(service: Service) -> list[EnvVar]:
         return []
     source = EnvSource.model_construct(secret_key_ref=KeySelector(name=secret.name, key=secret.key))
     return [EnvVar.model_construct(name="HF_TOKEN", value_from=source)]
+
+
+def hub_mirror(service: Service, variable: str = "HF_ENDPOINT") -> list[EnvVar]:
+    mirror = service.spec.model.mirror
+    return [EnvVar(name=variable, value=mirror.rstrip("/"))] if mirror else []
+
+
+def cache_folder(service: Service) -> Folder:
+    return Folder("cache", CACHE_MOUNT, service.spec.model.cache or Volume())
 
 
 def cpu_threads(pool: Pool) -> int | None:

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from tandem.api import names
 from tandem.api.names import Role
 from tandem.api.service import DEFAULT_VENDOR, GPU_RESOURCES, Service
+from tandem.api.topology import Volume
 from tandem.api.units import amount, seconds
 
 _LENGTH: Final = 8
@@ -34,8 +35,15 @@ def kv_form(service: Service) -> Form:
     model = _stated(spec.model)
     if service.served_name == service.default_served_name:
         model.pop("name", None)
-    kv = _stated(spec.kv, "prefixCaching", "transfer")
-    kv["connector"] = _stated(service.transfer).get("connector")
+    if spec.model.cache:
+        model["cache"] = _volume(spec.model.cache)
+    kv = _stated(spec.kv, "prefixCaching", "transfer", "offload", "events")
+    if service.connector not in (None, "nixl"):
+        kv["connector"] = service.connector
+    if service.connector == "mooncake":  # each side is told the other's shape
+        kv["parallelism"] = _present(
+            {role: _stated(service.pool(role).parallelism) for role in service.roles}
+        )
     engine = _stated(spec.engine) | {"version": service.engine_version}
     return _present({"model": model, "engine": engine, "kv": _present(kv)})
 
@@ -43,7 +51,7 @@ def kv_form(service: Service) -> Form:
 def pool_form(service: Service, role: Role) -> Form:
     """What a revision is a hash of: the KV key, and all else that shapes the pool's pods."""
     spec, pool = service.spec, service.pool(role)
-    own = _stated(pool, "replicas", "gpu")
+    own = _stated(pool, "replicas", "gpu", "offload")
     own["batching"] = _stated(pool.batching, "maxQueue")
     own["resources"] = _stated(pool.resources) | _present(
         {
@@ -61,6 +69,10 @@ def pool_form(service: Service, role: Role) -> Form:
             "paired": service.transfer is not None or None,
             "transfer": _transfer(service),
             "prefixCaching": spec.kv.prefix_caching,
+            "offload": _offload(service, role),
+            "events": _stated(spec.kv.events) if spec.kv.events.enabled else None,
+            "rdma": spec.rdma and {"enabled": True} | _stated(spec.rdma),
+            "scheduling": _stated(spec.scheduling),
             "podTemplate": spec.pod_template,
             "imagePullSecrets": [secret.name for secret in spec.image_pull_secrets],
             "apiKeySecret": _stated(spec.expose.api_key_secret),
@@ -71,8 +83,24 @@ def pool_form(service: Service, role: Role) -> Form:
 
 
 def _gpu(service: Service, role: Role) -> Form:
-    implied = {"vendor": DEFAULT_VENDOR, "resource": GPU_RESOURCES.get(service.vendor(role)), "count": 1}
+    implied = {
+        "vendor": DEFAULT_VENDOR,
+        "resource": GPU_RESOURCES.get(service.vendor(role)),
+        "count": service.pool(role).parallelism.gpus_a_pod,
+    }
     return {key: value for key, value in _stated(service.gpu(role)).items() if value != implied.get(key)}
+
+
+def _offload(service: Service, role: Role) -> Form:
+    offload = service.offload(role)
+    if offload is None:
+        return {}
+    sizes = {"cpu": offload.cpu and _quantity(offload.cpu), "disk": offload.disk and _volume(offload.disk)}
+    return _present(_stated(offload) | sizes)
+
+
+def _volume(volume: Volume) -> Form:
+    return _present(_stated(volume) | {"size": volume.size and _quantity(volume.size)})
 
 
 def _transfer(service: Service) -> Form:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Final
 
+from tandem.api import topology_rules
 from tandem.api.faults import Fault
 from tandem.api.parse import parse
 from tandem.api.rules import RULES
@@ -50,10 +51,12 @@ def _judge(raw: object) -> tuple[Service | None, list[Fault]]:
         return None, faults
     status = raw.get("status")
     kept = status.get("engineVersion") if isinstance(status, dict) else None
-    version, found = resolve_version(service.spec.engine, kept if isinstance(kept, str) else "")
+    version, found = resolve_version(
+        service.spec.engine, kept if isinstance(kept, str) else "", service.vendor("decode")
+    )
     service = dataclasses.replace(service, engine_version=version)
     engine = ENGINES[service.spec.engine.type]
-    for rule in (*RULES, engine.flags.faults, *engine.rules, _pod_templates_merge):
+    for rule in (*RULES, *topology_rules.RULES, engine.flags.faults, *engine.rules, _pod_templates_merge):
         found += rule(service)
     if faults:
         # The rules saw defaults in place of the faulty fields, so what they say of those is noise.

@@ -5,12 +5,12 @@ from typing import Final
 from tandem.api import names
 from tandem.api.core import EnvVar
 from tandem.api.names import Role
-from tandem.api.service import MODEL_MOUNT, Service
+from tandem.api.service import GPU_RESOURCES, MIG_PREFIX, PRODUCT_LABELS, Service
 from tandem.api.units import seconds
 from tandem.engines.catalog import ENGINES
-from tandem.engines.interface import FILES_MOUNT, Launch
+from tandem.engines.interface import FILES_MOUNT, LEADER_VARIABLE, RANK_VARIABLE, Expanded, Launch
 from tandem.plan.revision import kv_key, revision
-from tandem.render import metadata, proxy
+from tandem.render import gangs, metadata, proxy, storage
 from tandem.render.image import TandemImage
 from tandem.render.merge import merge
 from tandem.render.overlay import overlay
@@ -18,6 +18,7 @@ from tandem.render.template import Object, fill
 from tandem.render.text import literal, literals
 
 RUN_DIR: Final = "/run/tandem"
+_REPLICA_VARIABLE: Final = "TANDEM_REPLICA"
 
 
 def labels(service: Service, role: Role) -> dict[str, str]:
@@ -36,7 +37,7 @@ def pod(service: Service, role: Role, image: TandemImage) -> Object:
     for path, patch in patches(service, role).items():
         template = overlay(template, patch, path)
     # A patch replaces the whole list of tolerations, so this one is added last.
-    for resource in service.gpus(role):
+    for resource in _taints(service, role):
         tolerations = template["spec"].setdefault("tolerations", [])
         toleration = {"key": resource, "operator": "Exists", "effect": "NoSchedule"}
         if toleration not in tolerations:
@@ -48,29 +49,71 @@ def bare_pod(service: Service, role: Role, image: TandemImage) -> Object:
     """The pod before any podTemplate."""
     spec, pool, engine = service.spec.engine, service.pool(role), ENGINES[service.spec.engine.type]
     launch = engine.launch(service, role)
-    resources = pool.resources.model_dump(by_alias=True, exclude_defaults=True)
-    if gpus := service.gpus(role):
-        resources["limits"] = resources.get("limits", {}) | gpus
-    for side in resources.keys() & {"requests", "limits"}:
-        resources[side] = {name: str(value) for name, value in resources[side].items()}
+    volumes, mounts = storage.volumes_and_mounts(service, launch, kv_key(service))
+    group_env, product = _group_env(service, role), service.gpu(role).product
+    product_label = PRODUCT_LABELS.get(service.vendor(role))
     sidecar = proxy.container(service, image, names.SIDECAR, _sidecar_args(service, role, launch))
+    sidecar["env"] += group_env
     own = fill(
         "engine-pod",
-        labels=labels(service, role) | {names.MEMBER_LABEL: "true", "llm-d.ai/role": role},
+        labels=labels(service, role)
+        | {"llm-d.ai/role": role}
+        | ({names.MEMBER_LABEL: "true"} if group_env else names.LEADER),
         image=spec.image or engine.image(service.engine_version, service.vendor(role)),
         command=literals(spec.command or launch.command),
         args=literals(launch.args),
-        env=_env(launch, service.env(role)),
+        env=group_env + _env(launch, service.env(role)),
         env_from=[source.model_dump(by_alias=True, exclude_defaults=True) for source in spec.env_from],
-        resources=resources,
+        resources=_resources(service, role, launch),
+        ports=launch.ports,
+        ipc_lock=bool(service.spec.rdma and service.spec.rdma.ipc_lock),
+        node_selector={product_label: product} if product and product_label else {},
+        in_group=bool(group_env),
         shared_memory=pool.shared_memory or launch.shared_memory,
-        claim=service.source.claim,
-        model_mount=MODEL_MOUNT,
+        volumes=volumes,
+        mounts=mounts,
         files=launch.files,
         files_mount=FILES_MOUNT,
         run_dir=RUN_DIR,
     )
-    return merge({"spec": proxy.pod_spec(service, image) | {"initContainers": [sidecar]}}, own, "engine-pod")
+    base = merge({"spec": proxy.pod_spec(service, image) | {"initContainers": [sidecar]}}, own, "engine-pod")
+    return merge(base, gangs.pod_patch(service.spec.scheduling), "spec.scheduling")
+
+
+def _taints(service: Service, role: Role) -> list[str]:
+    """A node that offers MIG slices is tainted as any other with NVIDIA's GPUs."""
+    keys = list(service.gpus(role))
+    return keys + [GPU_RESOURCES["nvidia"] for key in keys if key.startswith(MIG_PREFIX)]
+
+
+def _resources(service: Service, role: Role, launch: Launch) -> Object:
+    stated, rdma = service.pool(role).resources, service.spec.rdma
+    devices = service.gpus(role) | ({rdma.resource: rdma.count} if rdma and rdma.resource else {})
+    # A limit alone is also the request.
+    derived = {"memory": launch.memory} if launch.memory and "memory" not in stated.limits else {}
+    resources = stated.model_dump(by_alias=True, exclude_defaults=True)
+    for side, values in (("requests", {**derived, **stated.requests}), ("limits", stated.limits | devices)):
+        if values:
+            resources[side] = {name: str(value) for name, value in values.items()}
+    return resources
+
+
+def _group_env(service: Service, role: Role) -> list[Object]:
+    """What tells a pod its place in a replica on several nodes."""
+    if service.pool(role).parallelism.nodes == 1:
+        return []
+    sources = {_REPLICA_VARIABLE: names.REPLICA_LABEL, RANK_VARIABLE: names.RANK_LABEL}
+    return [
+        *(
+            {"name": name, "valueFrom": {"fieldRef": {"fieldPath": f"metadata.labels['{label}']"}}}
+            for name, label in sources.items()
+        ),
+        {"name": LEADER_VARIABLE, "value": f"$({_REPLICA_VARIABLE})-0.{_group_host(service)}"},
+    ]
+
+
+def _group_host(service: Service) -> str:
+    return names.host(f"$({_REPLICA_VARIABLE})", service.namespace)
 
 
 def _sidecar_args(service: Service, role: Role, launch: Launch) -> list[str]:
@@ -85,6 +128,11 @@ def _sidecar_args(service: Service, role: Role, launch: Launch) -> list[str]:
         args += ["--lease", f"{int(seconds(service.transfer.lease))}s"]
     if launch.max_sequences:
         args += ["--max-sequences", str(launch.max_sequences)]
+    if service.spec.model.task != "generate":
+        args += ["--task", service.spec.model.task]
+    if (nodes := service.pool(role).parallelism.nodes) > 1:
+        args += ["--nodes", str(nodes), "--node-rank", Expanded(f"$({RANK_VARIABLE})")]
+        args += ["--replica", Expanded(f"$({_REPLICA_VARIABLE})"), "--group", Expanded(_group_host(service))]
     return args
 
 

@@ -68,7 +68,9 @@ def _metadata_faults(before: Object, after: Object, path: str) -> Iterator[Fault
                 yield Fault(f"{path}.{group}.{key}", "must be a string", "put it in quotes")
     old, new = before["labels"], after.get("labels", {})
     for key in sorted({*old, *new}):
-        if (key == names.MANAGED_BY or key.startswith("tandem.dev/")) and old.get(key) != new.get(key):
+        if (key in (names.MANAGED_BY, names.RANK_LABEL) or key.startswith("tandem.dev/")) and old.get(
+            key
+        ) != new.get(key):
             yield Fault(f"{path}.labels.{key}", "Tandem finds its pods by this label", "leave it as it is")
 
 

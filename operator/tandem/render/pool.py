@@ -11,7 +11,7 @@ from tandem.api import names
 from tandem.api.names import Role
 from tandem.api.service import Service
 from tandem.api.units import seconds
-from tandem.render import engine_pod, metadata
+from tandem.render import engine_pod, gangs, metadata
 from tandem.render.image import TandemImage
 from tandem.render.template import Object, fill
 
@@ -23,15 +23,20 @@ class UnknownFormat(Exception):
 
 
 def freeze(service: Service, role: Role, image: TandemImage) -> Object:
-    labels = engine_pod.labels(service, role)
-    revision = labels[names.REVISION_LABEL]
-    deployment = fill(
-        "pool-deployment",
-        metadata=metadata.child(service, names.workload(service.name, role, revision), labels),
-        selector=metadata.selector(service, role) | {names.REVISION_LABEL: revision},
+    labels, scheduling = engine_pod.labels(service, role), service.spec.scheduling
+    revision, nodes = labels[names.REVISION_LABEL], service.pool(role).parallelism.nodes
+    name = names.workload(service.name, role, revision)
+    own = metadata.child(service, name, labels)
+    selector = metadata.selector(service, role) | {names.REVISION_LABEL: revision}
+    pod = engine_pod.pod(service, role, image)
+    workload = fill(
+        "pool-deployment" if nodes == 1 else "replica-stateful-set",
+        metadata=metadata.child(service, name, labels | gangs.labels(scheduling)),
+        selector=selector,
+        nodes=nodes,
     )
-    deployment["spec"]["template"] = engine_pod.pod(service, role, image)
-    return {
+    workload["spec"]["template"] = pod
+    frozen: Object = {
         "format": FORMAT,
         "role": role,
         "revision": revision,
@@ -39,28 +44,66 @@ def freeze(service: Service, role: Role, image: TandemImage) -> Object:
         "engineVersion": service.engine_version,
         "sidecarImage": image.reference,
         "drainTimeout": seconds(service.spec.health.drain_timeout),
-        "deployment": deployment,
     }
+    if nodes == 1:
+        return frozen | {"deployment": workload}
+    group = gangs.pod_group(scheduling, own, pod, nodes)
+    companions = [fill("replica-service", metadata=own, selector=selector), *([group] if group else [])]
+    return frozen | {"statefulSet": workload, "companions": companions}
 
 
 def controller_revision(frozen: Object, number: int = 1) -> Object:
     return {
         "apiVersion": "apps/v1",
         "kind": "ControllerRevision",
-        "metadata": _deployment(frozen)["metadata"],
+        "metadata": _workload(frozen)["metadata"],
         "revision": number,
         "data": copy.deepcopy(frozen),
     }
 
 
 def workloads(frozen: Object, replicas: int) -> list[Object]:
-    deployment = _deployment(frozen)
-    deployment["spec"] = {"replicas": replicas} | deployment["spec"]
-    return [deployment]
+    """One Deployment; or on several nodes, for each replica a StatefulSet, its Service and any PodGroup."""
+    workload = _workload(frozen)
+    if workload["kind"] == "StatefulSet":
+        return [child for index in range(replicas) for child in _replica(frozen, index)]
+    workload["spec"] = {"replicas": replicas} | workload["spec"]
+    return [workload]
 
 
-def _deployment(frozen: Object) -> Object:
+def pod_template(frozen: Object) -> Object:
+    template: Object = _workload(frozen)["spec"]["template"]
+    return template
+
+
+def with_pod_template(frozen: Object, template: Object) -> Object:
+    workload = _workload(frozen)
+    workload["spec"]["template"] = template
+    return frozen | {_key(frozen): workload}
+
+
+def _replica(frozen: Object, index: int) -> list[Object]:
+    stateful_set, companions = _workload(frozen), copy.deepcopy(frozen["companions"])
+    name = names.replica(stateful_set["metadata"]["name"], index)
+    label, pod = {names.REPLICA_LABEL: name}, stateful_set["spec"]["template"]["metadata"]
+    for child in (*companions, stateful_set):
+        child["metadata"] = child["metadata"] | {"name": name, "labels": child["metadata"]["labels"] | label}
+        if child["kind"] == "Service":
+            child["spec"]["selector"] |= label
+        elif child["kind"] == "PodGroup":
+            pod["annotations"] = pod.get("annotations", {}) | {gangs.VOLCANO_GROUP: name}
+    pod["labels"] |= label
+    stateful_set["spec"]["serviceName"] = name
+    stateful_set["spec"]["selector"]["matchLabels"] |= label
+    return [*companions, stateful_set]
+
+
+def _key(frozen: Object) -> str:
+    return "statefulSet" if "statefulSet" in frozen else "deployment"
+
+
+def _workload(frozen: Object) -> Object:
     if frozen.get("format") != FORMAT:
         raise UnknownFormat(f"this release cannot read a pool frozen in format {frozen.get('format')!r}")
-    deployment: Object = copy.deepcopy(frozen["deployment"])
-    return deployment
+    workload: Object = copy.deepcopy(frozen[_key(frozen)])
+    return workload

@@ -23,7 +23,7 @@ def shared(service: Service, image: TandemImage, roles: Iterable[Role] | None = 
     """`roles` are the pools that get a Service: by default the spec's, but a removed pool may still drain."""
     name, expose = service.name, service.spec.expose
     text = msgspec.json.encode(settings(service)).decode()
-    member = {names.SERVICE_LABEL: name, names.MEMBER_LABEL: "true"}
+    member = {names.SERVICE_LABEL: name} | names.LEADER
     children = [
         fill(
             "settings",

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Collection, Iterable
 
+from tandem.engines.interface import Expanded
+
 
 def literal(text: str, references: Collection[str] = ()) -> str:
     """Text that the kubelet turns back into `text`, but for `$(NAME)` with a NAME in `references`."""
@@ -14,4 +16,4 @@ def literal(text: str, references: Collection[str] = ()) -> str:
 
 
 def literals(words: Iterable[str]) -> list[str]:
-    return [literal(word) for word in words]
+    return [str(word) if isinstance(word, Expanded) else literal(word) for word in words]

@@ -2,12 +2,13 @@
 
 from typing import Final
 
+from tandem.api.core import EnvVar
 from tandem.api.names import Role
 from tandem.api.service import Service
 from tandem.api.spec import Vendor
 from tandem.api.units import amount
 from tandem.engines.flags import stated
-from tandem.engines.interface import Launch, cpu_threads, hub_token
+from tandem.engines.interface import CACHE_MOUNT, Launch, cache_folder, cpu_threads, hub_mirror, hub_token
 from tandem.engines.llamacpp.flags import FLAGS
 
 DEFAULT_SLOTS: Final = 4
@@ -22,7 +23,7 @@ _TAG_PARTS: Final = {"nvidia": "-cuda", "amd": "-rocm", "intel": "-intel", "none
 
 
 def image(version: str, vendor: Vendor) -> str:
-    return f"ghcr.io/ggml-org/llama.cpp:server{_TAG_PARTS[vendor]}-{version}"
+    return f"ghcr.io/ggml-org/llama.cpp:server{_TAG_PARTS.get(vendor, '')}-{version}"
 
 
 def slots(service: Service, role: Role) -> int:
@@ -49,11 +50,14 @@ def launch(service: Service, role: Role) -> Launch:
         "--cache-type-k": kv.dtype,
         "--cache-type-v": kv.dtype,
         "--cache-prompt": kv.prefix_caching,
+        "--embeddings": service.spec.model.task == "embed" or None,
     }
+    cache = [EnvVar(name="LLAMA_CACHE", value=f"{CACHE_MOUNT}/llama.cpp")] if service.downloads else []
     return Launch(
         command=(),
         args=(*stated(owned), *FLAGS.with_users(stated(_defaults(service, role)), service, role)),
-        env=hub_token(service),
+        env=[*hub_token(service), *hub_mirror(service, "MODEL_ENDPOINT"), *cache],
+        folders=[cache_folder(service)] if cache else [],
         max_sequences=parallel,
     )
 

@@ -3,11 +3,11 @@
 from typing import Final
 
 from tandem.engines.flags import ADDRESS, API_KEY, METRICS, PLAIN_HTTP, Flags
-
-_ONE_GPU: Final = "remove it: parallelism is reserved for typed fields, which this release does not have"
-_OFFLOAD: Final = "remove it: it would replace the KV connector that Tandem configures"
+from tandem.engines.vllm.history import HISTORY
+from tandem.engines.vllm.owned import OWNED
 
 FLAGS: Final = Flags(
+    history=HISTORY,
     argparse=True,
     owned={
         **dict.fromkeys(("--host", "--port", "--uds"), ADDRESS),
@@ -25,29 +25,12 @@ FLAGS: Final = Flags(
         "--kv-cache-dtype": "use spec.kv.dtype",
         "--block-size": "use spec.kv.blockSize",
         "--enable-prefix-caching": "use spec.kv.prefixCaching",
-        "--kv-transfer-config": "use spec.prefill and spec.kv.transfer",
+        "--kv-transfer-config": "use spec.prefill, spec.kv.transfer and spec.kv.offload",
         "--gpu-memory-utilization": "use spec.gpu.memoryFraction",
         "--max-num-seqs": "use the pool's batching.maxSequences",
         "--max-num-batched-tokens": "use the pool's batching.maxTokens",
         "--enable-chunked-prefill": "use the pool's batching.chunkedPrefill",
-        **dict.fromkeys(("--kv-offloading-size", "--kv-offloading-backend"), _OFFLOAD),
-        **dict.fromkeys(
-            (
-                "--tensor-parallel-size",
-                "--pipeline-parallel-size",
-                "--data-parallel-size",
-                "--data-parallel-size-local",
-                "--data-parallel-address",
-                "--data-parallel-rank",
-                "--data-parallel-start-rank",
-                "--enable-expert-parallel",
-                "--nnodes",
-                "--node-rank",
-                "--master-addr",
-                "--headless",
-            ),
-            _ONE_GPU,
-        ),
+        **OWNED,
     },
     owned_variables={"VLLM_API_KEY": API_KEY},
     aliases={
@@ -55,6 +38,8 @@ FLAGS: Final = Flags(
         "--disable-prefix-caching": "--enable-prefix-caching",
         "--disable-chunked-prefill": "--enable-chunked-prefill",
         "--disable-expert-parallel": "--enable-expert-parallel",
+        "--disable-eplb": "--enable-eplb",
+        "--disable-auto-tool-choice": "--enable-auto-tool-choice",
         "--disable-prompt-tokens-details": "--enable-prompt-tokens-details",
         "--enable-hybrid-kv-cache-manager": "--disable-hybrid-kv-cache-manager",
         "-tp": "--tensor-parallel-size",

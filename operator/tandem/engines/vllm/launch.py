@@ -1,38 +1,51 @@
 """From a spec to the command line and variables of `vllm serve`."""
 
-import json
-import re
-from typing import Any, Final
+from typing import Final
 
 from tandem.api.core import EnvVar
 from tandem.api.names import Role
 from tandem.api.service import Service
 from tandem.api.spec import Vendor
-from tandem.api.units import seconds
+from tandem.api.units import quantity, seconds
 from tandem.engines.flags import stated
-from tandem.engines.interface import Launch, cpu_threads, hub_token, pod_ip
+from tandem.engines.interface import (
+    CACHE_MOUNT,
+    FILES_MOUNT,
+    HOME_MOUNT,
+    LEADER_VARIABLE,
+    RANK_VARIABLE,
+    Expanded,
+    Folder,
+    Launch,
+    cache_folder,
+    cpu_threads,
+    hub_mirror,
+    hub_token,
+    pod_ip,
+)
+from tandem.engines.vllm import connectors, extras, memory
 from tandem.engines.vllm.flags import FLAGS
+from tandem.engines.vllm.release import release as release
 
 # Above the time for which a sidecar keeps an idle connection, so that the engine never closes one first.
 KEEP_ALIVE_SECONDS: Final = 75
 # Left alone, vLLM on a CPU takes most of the node's memory for its cache.
 CPU_KV_CACHE_BYTES: Final = 1 << 30
 
+_SHAREABLE_COMPILE_CACHE: Final = (0, 14)
+_MOONCAKE_HOLD_SECONDS: Final = 480
 _IMAGE_SUFFIXES: Final = {"nvidia": "", "amd": "-rocm", "intel": "-xpu", "none": "-cpu"}
 
 
 def image(version: str, vendor: Vendor) -> str:
+    if vendor == "ascend":
+        return f"quay.io/ascend/vllm-ascend:v{version}"
     return f"vllm/vllm-openai{_IMAGE_SUFFIXES[vendor]}:v{version}"
-
-
-def release(service: Service) -> tuple[int, ...]:
-    """The version as numbers, to compare."""
-    return tuple(int(number) for number in re.findall("[0-9]+", service.engine_version)[:3])
 
 
 def launch(service: Service, role: Role) -> Launch:
     model, kv, batching = service.spec.model, service.spec.kv, service.pool(role).batching
-    connector = _transfer_config(service, role)
+    shape = service.pool(role).parallelism
     owned = {
         "--host": Launch.host,
         "--port": Launch.port,
@@ -48,22 +61,34 @@ def launch(service: Service, role: Role) -> Launch:
         "--max-num-seqs": batching.max_sequences,
         "--max-num-batched-tokens": batching.max_tokens,
         "--enable-chunked-prefill": batching.chunked_prefill,
-        "--kv-transfer-config": json.dumps(connector, separators=(",", ":")) if connector else None,
+        "--kv-transfer-config": extras.compact(connectors.transfer_config(service, role)),
+        "--kv-events-config": extras.compact(connectors.events_config(service)),
+        "--quantization": model.quantization,
+        "--tensor-parallel-size": shape.tensor if shape.tensor > 1 else None,
+        "--pipeline-parallel-size": shape.pipeline if shape.pipeline > 1 else None,
+        "--data-parallel-size": shape.data if shape.data > 1 else None,
+        "--enable-expert-parallel": shape.expert or None,
     }
     others = FLAGS.with_users(stated(_defaults(service, role)), service, role)
+    nodes, files = _nodes(service, role)
+    request = memory.request(service, role)
     return Launch(
         command=("vllm", "serve"),
-        args=(service.source.location, *stated(owned), *others),
+        args=(service.source.location, *stated(owned), *nodes, *extras.words(service), *others),
+        files=files,
         env=_env(service, role),
         max_sequences=batching.max_sequences,
-        shared_memory="1Gi",
+        shared_memory=quantity(memory.shared_memory(service, role)),
+        memory=quantity(request) if request else None,
+        folders=_folders(service, role),
+        ports={"kv-events": kv.events.port} if kv.events.enabled else {},
     )
 
 
 def _defaults(service: Service, role: Role) -> dict[str, object]:
     """Flags that `args` may state differently."""
     version = release(service)
-    flags: dict[str, object] = {}
+    flags = extras.defaults(service)
     if version >= (0, 8, 5):
         flags["--enable-prompt-tokens-details"] = True
     if version >= (0, 16):
@@ -75,22 +100,36 @@ def _defaults(service: Service, role: Role) -> dict[str, object]:
     return flags
 
 
-def _transfer_config(service: Service, role: Role) -> dict[str, Any] | None:
-    transfer = service.transfer
-    if transfer is None:
-        return None
-    extra = {"kv_lease_duration": int(seconds(transfer.lease))} | transfer.extra
-    config: dict[str, Any] = {
-        "kv_connector": "NixlConnector",
-        "kv_role": "kv_producer" if role == "prefill" else "kv_consumer",
-        "kv_connector_extra_config": dict(sorted(extra.items())),
-    }
-    if role == "decode":
-        # Recomputing would hide a broken path from the sidecar, which falls back by itself.
-        config["kv_load_failure_policy"] = "fail"
-    if service.vendor(role) == "none":
-        config["kv_buffer_device"] = "cpu"
-    return config
+def _nodes(service: Service, role: Role) -> tuple[list[str], dict[str, str]]:
+    """All pods of a replica share one command line, so what differs by rank is in a file for each."""
+    nodes = service.pool(role).parallelism.nodes
+    if nodes == 1:
+        return [], {}
+    words = [
+        *("--nnodes", str(nodes), "--node-rank", Expanded(f"$({RANK_VARIABLE})")),
+        *("--master-addr", Expanded(f"$({LEADER_VARIABLE})")),
+        *("--config", Expanded(f"{FILES_MOUNT}/node-$({RANK_VARIABLE}).yaml")),
+    ]
+    return words, {f"node-{rank}.yaml": "headless: true\n" if rank else "{}\n" for rank in range(nodes)}
+
+
+def _folders(service: Service, role: Role) -> list[Folder]:
+    folders = [Folder("home", HOME_MOUNT), cache_folder(service)]
+    if (offload := service.offload(role)) and offload.disk:
+        folders.append(Folder("kv", connectors.DISK_MOUNT, offload.disk, holds_kv=True))
+    return folders
+
+
+def _caches(service: Service) -> dict[str, str]:
+    """A shared claim gets only what is written under a lock or in one step. The rest goes to HOME."""
+    # PyTorch asks for the user's name, which an arbitrary user ID does not have.
+    paths = {"HOME": HOME_MOUNT, "USER": "engine", "HF_HOME": f"{CACHE_MOUNT}/huggingface"}
+    shared = bool(service.spec.model.cache and service.spec.model.cache.claim_name)
+    if shared:
+        paths["HF_MODULES_CACHE"] = f"{HOME_MOUNT}/modules"  # a model's own code is copied with no lock
+    if not shared or release(service) >= _SHAREABLE_COMPILE_CACHE:
+        paths["VLLM_CACHE_ROOT"] = f"{CACHE_MOUNT}/vllm"
+    return paths
 
 
 def _env(service: Service, role: Role) -> list[EnvVar]:
@@ -98,8 +137,16 @@ def _env(service: Service, role: Role) -> list[EnvVar]:
         EnvVar(name="VLLM_HTTP_TIMEOUT_KEEP_ALIVE", value=str(KEEP_ALIVE_SECONDS)),
         pod_ip("VLLM_HOST_IP"),
         *hub_token(service),
+        *hub_mirror(service),
+        *(EnvVar(name=name, value=value) for name, value in _caches(service).items()),
     ]
-    if service.transfer:
+    if (offload := service.offload(role)) and offload.disk and release(service) < (0, 29):
+        env.append(EnvVar(name="PYTHONHASHSEED", value="0"))  # or no later run finds this one's files
+    if service.transfer and service.connector == "mooncake":
+        # Mooncake renews no lease while decode queues a request, so its own longer hold stays the least.
+        hold = max(int(seconds(service.transfer.lease)), _MOONCAKE_HOLD_SECONDS)
+        env.append(EnvVar(name="VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT", value=str(hold)))
+    elif service.transfer:
         env.append(pod_ip("VLLM_NIXL_SIDE_CHANNEL_HOST"))  # what prefill tells decode to dial
     if service.vendor(role) == "none":
         # Every engine on a node would pin its threads to the same cores.

@@ -6,6 +6,7 @@ from typing import Final
 from tandem.api.faults import Fault, warning
 from tandem.api.rules import Rule
 from tandem.api.service import Service
+from tandem.engines.vllm.flags import FLAGS
 from tandem.engines.vllm.launch import KEEP_ALIVE_SECONDS, release
 
 
@@ -16,6 +17,16 @@ def version_is_supported(service: Service) -> Iterator[Fault]:
     elif service.transfer and release(service) < (0, 22):
         reason = f"vLLM {version} has no lease on the blocks that prefill holds"
         yield Fault("spec.prefill", reason, "use vLLM 0.22.0 or later, or remove the pool")
+
+
+def request_logging_is_off_already(service: Service) -> Iterator[Fault]:
+    """Dropped in 0.17, and taken again since 0.33 as the opposite of --enable-log-requests."""
+    flag = "--disable-log-requests"
+    for role in service.roles:
+        words = FLAGS.with_users((), service, role)
+        if release(service) >= (0, 33) and FLAGS.value(words, flag) is not None:
+            reason = f"{flag} is the default in vLLM {service.engine_version}, and 0.17 to 0.32 refuse it"
+            yield warning(FLAGS.path(service, role, flag), reason, FLAGS.history.replacements[flag])
 
 
 def switches_can_be_turned_off(service: Service) -> Iterator[Fault]:
@@ -44,13 +55,6 @@ def unchunked_prompts_fit_a_step(service: Service) -> Iterator[Fault]:
             yield Fault(f"spec.{role}.batching.maxTokens", reason, f"raise it to {length}")
 
 
-def every_gpu_is_used(service: Service) -> Iterator[Fault]:
-    for role in service.roles:
-        if sum(service.gpus(role).values()) > 1:
-            reason = "vLLM runs without parallelism, and so uses one GPU a pod"
-            yield warning(service.gpu_path(role, "count"), reason, "add replicas instead")
-
-
 def lease_is_stated_once(service: Service) -> Iterator[Fault]:
     if service.transfer and "kv_lease_duration" in service.transfer.extra:
         path = "spec.kv.transfer.extra.kv_lease_duration"
@@ -66,10 +70,11 @@ def engine_keeps_connections_open(service: Service) -> Iterator[Fault]:
 
 RULES: Final[tuple[Rule, ...]] = (
     version_is_supported,
+    FLAGS.exist_in_the_version,
+    request_logging_is_off_already,
     switches_can_be_turned_off,
     model_is_a_folder,
     unchunked_prompts_fit_a_step,
-    every_gpu_is_used,
     lease_is_stated_once,
     engine_keeps_connections_open,
 )

@@ -1,0 +1,104 @@
+"""vLLM's --kv-transfer-config and --kv-events-config: the hand-off, the offload tiers, or both."""
+
+from typing import Any, Final
+
+from tandem.api.names import Role
+from tandem.api.service import Service
+from tandem.api.spec import Transfer
+from tandem.api.topology import Offload
+from tandem.api.units import amount, seconds
+from tandem.engines.vllm.release import release
+
+Config = dict[str, Any]
+
+DISK_MOUNT: Final = "/var/lib/tandem/kv"
+ASCEND_BLOCK_SIZE: Final = 128
+ASCEND_NATIVE_OFFLOAD: Final = (0, 27)  # vllm-ascend moved its spec, which has taken bytes since
+MOONCAKE_PORT: Final = 36000  # one a chip from here, above the random ports of a node with 16 chips
+
+
+def transfer_config(service: Service, role: Role) -> Config | None:
+    transfer, offload = service.transfer, service.offload(role)
+    tiers = _offloading(service, role, offload) if offload else None
+    if transfer is None:
+        return tiers
+    connect = _mooncake if service.connector == "mooncake" else _nixl
+    config = connect(service, role, transfer)
+    if tiers:
+        config = {
+            "kv_connector": "MultiConnector",
+            # vllm-ascend tunes its kernels by the outer role.
+            "kv_role": config["kv_role"] if service.vendor(role) == "ascend" else "kv_both",
+            # The first with a hit does the load, and only the hand-off's load frees prefill's blocks.
+            "kv_connector_extra_config": {"connectors": [config, tiers]},
+        }
+    if role == "decode":
+        # Recomputing would hide a broken path from the sidecar, which falls back by itself.
+        config["kv_load_failure_policy"] = "fail"
+    return config
+
+
+def events_config(service: Service) -> Config | None:
+    events = service.spec.kv.events
+    if not events.enabled:
+        return None
+    # Only an endpoint with a star binds.
+    endpoint = f"tcp://*:{events.port}"
+    return {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": endpoint, "topic": events.topic}
+
+
+def tier_is_in_shared_memory(service: Service, role: Role) -> bool:
+    offload = service.offload(role)
+    return offload is not None and (release(service) >= (0, 27) or offload.disk is not None)
+
+
+def _connector(name: str, role: str, derived: Config, stated: Config) -> Config:
+    extra = dict(sorted((derived | stated).items()))
+    return {"kv_connector": name, "kv_role": role, "kv_connector_extra_config": extra}
+
+
+def _side(role: Role) -> str:
+    return "kv_producer" if role == "prefill" else "kv_consumer"
+
+
+def _nixl(service: Service, role: Role, transfer: Transfer) -> Config:
+    lease = {"kv_lease_duration": int(seconds(transfer.lease))}
+    config = _connector("NixlConnector", _side(role), lease, transfer.extra)
+    return config | ({"kv_buffer_device": "cpu"} if service.vendor(role) == "none" else {})
+
+
+def _mooncake(service: Service, role: Role, transfer: Transfer) -> Config:
+    """Both sides state both shapes."""
+    shapes: Config = {}
+    for each in service.roles:
+        shape = service.pool(each).parallelism
+        shapes[each] = {"dp_size": shape.data, "tp_size": shape.tensor}
+        if shape.pipeline > 1:
+            shapes[each]["pp_size"] = shape.pipeline
+    return _connector("MooncakeConnectorV1", _side(role), shapes, transfer.extra) | {"kv_port": MOONCAKE_PORT}
+
+
+def _offloading(service: Service, role: Role, offload: Offload) -> Config:
+    ranks = service.pool(role).parallelism.data  # each builds a tier of its own
+    derived: Config = {}
+    if offload.cpu is not None:
+        derived["cpu_bytes_to_use"] = int(amount(offload.cpu)) // ranks
+    elif offload.blocks:
+        derived["num_cpu_blocks"] = max(offload.blocks // ranks, 1)
+    if service.vendor(role) == "ascend":
+        native = release(service) >= ASCEND_NATIVE_OFFLOAD
+        package = "distributed.kv_transfer.kv_pool.kv_offload.native" if native else "kv_offload"
+        derived |= {"spec_name": "NPUOffloadingSpec", "spec_module_path": f"vllm_ascend.{package}.npu"}
+        if "blocks_per_chunk" not in offload.extra:
+            derived["block_size"] = ASCEND_BLOCK_SIZE
+    if offload.block_size:
+        derived["block_size"] = offload.block_size
+    if offload.disk:
+        tiers = [{"type": "fs", "root_dir": DISK_MOUNT}]
+        derived |= {"spec_name": "TieringOffloadingSpec", "secondary_tiers": tiers}
+    config = _connector("OffloadingConnector", "kv_both", derived, offload.extra)
+    if ranks == 1 and tier_is_in_shared_memory(service, role):
+        # The tier's file bears this name. One that a killed engine left is then reused, where a second
+        # would not fit. Data-parallel ranks need names of their own.
+        config["engine_id"] = "offload"
+    return config
