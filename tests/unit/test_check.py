@@ -47,7 +47,6 @@ def test_faults_of_shape_and_of_rules_come_together():
         ({"engine": {"version": "0.5.0"}}, "spec.engine.version"),
         ({"engine": {"image": "example.com:5000/vllm:latest"}}, "spec.engine.version"),
         ({"engine": {"version": "0.21.0"}, "prefill": {}}, "spec.prefill"),
-        ({"engine": {"version": "0.6.2"}, "kv": {"prefixCaching": False}}, "spec.kv.prefixCaching"),
         ({"engine": {"args": ["other-model"]}}, "spec.engine.args[0]"),
         ({"engine": {"args": ["--seed 1"]}}, "spec.engine.args[0]"),
         ({"engine": {"args": ["--seed", "1\0"]}}, "spec.engine.args[1]"),

@@ -29,7 +29,7 @@ def test_every_example_is_valid(capsys):
 def test_faults_are_listed_with_their_paths_and_nothing_is_rendered(run, command):
     code, out, err = run(command, yaml.safe_dump(manifest(decode={"replica": 1, "args": ["--port"]})))
     assert (code, out) == (1, "")
-    assert "in.yaml: qwen: error: spec.decode.replica: is not a known field; did you mean replicas?" in err
+    assert "in.yaml:8: qwen: error: spec.decode.replica: is not a known field; did you mean replicas?" in err
     assert "spec.decode.args[0]: --port may not be set in args" in err
 
 
@@ -61,13 +61,13 @@ def test_files_are_read_as_kubectl_reads_them(run, content):
         ("", "found no InferenceService"),
         ("apiVersion: serving.kserve.io/v1beta1\nkind: InferenceService", "found no InferenceService"),
         ("a: [", "not valid YAML"),
-        (b"\xff\x00\x01", "not valid YAML"),
+        (b"\xff\x00\x01", "is not text"),
         ("a: !!bool maybe", "not valid YAML"),
         ("just text", "is not a mapping"),
-        (GOOD + "spec: {}", "the key spec is stated twice"),
-        ("[" * 5000, "nested too deeply"),
+        (GOOD + "spec: {}", "spec: is stated twice"),
+        ("[" * 5000, "nested more than 100 levels"),
         (BOMB, "counting its aliases"),
-        ("&a [*a]", "counting its aliases"),
+        ("&a [*a]", "around its own alias"),
     ],
     ids=lambda value: repr(value)[:24],
 )

@@ -13,11 +13,18 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from tandem.api import crd, names
+from tandem.api.base import KEY_NAME, SUBDOMAIN
 from tandem.api.faults import Fault
 from tandem.api.service import Service
 from tandem.api.spec import Spec
 
 _TOP_LEVEL: Final = ("apiVersion", "kind", "metadata", "spec", "status")
+_METADATA: Final = (
+    *("name", "namespace", "labels", "annotations", "finalizers", "ownerReferences", "generateName"),
+    *("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields", "selfLink"),
+    *("deletionTimestamp", "deletionGracePeriodSeconds"),
+)
+_MOST_FAULTS: Final = 200
 _TYPES: Final = {
     "string_type": ("must be a string", "put it in quotes"),
     "int_type": ("must be a whole number", "write it without quotes or a fraction"),
@@ -36,7 +43,7 @@ def parse(raw: object) -> tuple[Service | None, list[Fault]]:
     if not isinstance(raw, dict):
         return None, [Fault("(document)", "is not a mapping", f"write an {names.KIND}")]
     metadata = _mapping(raw.get("metadata"))
-    faults = [*_envelope(raw), *_metadata(metadata)]
+    faults = [*_envelope(raw), *_metadata(metadata), *label_faults(metadata, "metadata")]
     spec, spec_faults = _spec(raw.get("spec"))
     faults += spec_faults
     if spec is None:
@@ -47,8 +54,27 @@ def parse(raw: object) -> tuple[Service | None, list[Fault]]:
 
 
 def suggest(word: object, known: Sequence[str]) -> str:
-    close = difflib.get_close_matches(str(word), known, n=1)
-    return f"did you mean {close[0]}?" if close else f"remove it, or use one of: {', '.join(known)}"
+    folded = {each.lower(): each for each in known}
+    close = difflib.get_close_matches(str(word)[:100].lower(), folded, n=1)
+    return f"did you mean {folded[close[0]]}?" if close else f"remove it, or use one of: {', '.join(known)}"
+
+
+def label_faults(metadata: Mapping[str, Any], path: str) -> Iterator[Fault]:
+    """What the API server would refuse in an object's labels and annotations."""
+    for group in ("labels", "annotations"):
+        if not isinstance(metadata.get(group), dict | None):
+            yield Fault(f"{path}.{group}", *_TYPES["dict_type"])
+        for key, value in _mapping(metadata.get(group)).items():
+            here, name = f"{path}.{group}.{key}", str(key) if group == "labels" else str(key).lower()
+            if len(name.rpartition("/")[0]) > 253 or not re.fullmatch(
+                f"({SUBDOMAIN}/)?{KEY_NAME}", name[:320]
+            ):
+                yield Fault(here, "is not a valid key", "write name or example.com/name")
+            elif not isinstance(value, str | None):
+                yield Fault(here, *_TYPES["string_type"])
+            elif group == "labels" and value and not re.fullmatch(KEY_NAME, value):
+                fix = "use at most 63 letters, digits and -_. with a letter or digit at each end"
+                yield Fault(here, f"{_show(value)} cannot be a label's value", fix)
 
 
 def _mapping(value: object) -> Mapping[str, Any]:
@@ -61,36 +87,60 @@ def _envelope(raw: Mapping[str, Any]) -> Iterator[Fault]:
             yield Fault(key, f"is {_show(raw.get(key))}", f"write {wanted}")
     for key in raw:
         if key not in _TOP_LEVEL:
-            yield Fault(str(key), "is not a known field", suggest(key, _TOP_LEVEL))
+            yield Fault(str(key), "is not a known field", _elsewhere(key) or suggest(key, _TOP_LEVEL))
+    if not isinstance(raw.get("status"), dict | None):
+        yield Fault("status", "must be a mapping", "remove it: the operator writes it")
 
 
 def _metadata(metadata: Mapping[str, Any]) -> Iterator[Fault]:
-    name, namespace = metadata.get("name"), metadata.get("namespace") or "default"
+    name, namespace = metadata.get("name"), metadata.get("namespace")
+    namespace = "default" if namespace in (None, "") else namespace
     if not (isinstance(name, str) and len(name) <= names.MAX_NAME and re.fullmatch(names.NAME_PATTERN, name)):
         fix = f"use at most {names.MAX_NAME} lower-case letters, digits and hyphens, starting with a letter"
         yield Fault("metadata.name", f"{_show(name)} cannot name a Service", fix)
     if not (isinstance(namespace, str) and re.fullmatch("[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace)):
         fix = "use at most 63 lower-case letters, digits and hyphens"
         yield Fault("metadata.namespace", f"{_show(namespace)} cannot name a namespace", fix)
-    for group in ("labels", "annotations"):
-        for key, value in _mapping(metadata.get(group)).items():
-            if value is not None and not isinstance(value, str):
-                yield Fault(f"metadata.{group}.{key}", *_TYPES["string_type"])
+    for key in metadata:
+        if key not in _METADATA:
+            yield Fault(f"metadata.{key}", "is not a known field", suggest(key, _METADATA[:6]))
+    for key, item in (("finalizers", str), ("ownerReferences", dict)):
+        value = metadata.get(key)
+        if value is not None and not (isinstance(value, list) and all(isinstance(v, item) for v in value)):
+            yield Fault(f"metadata.{key}", *_TYPES["list_type"])
 
 
 def _spec(raw: object) -> tuple[Spec | None, list[Fault]]:
     if raw is None:
         return None, [Fault("spec", "is required", "add spec.model.uri")]
+    raw = _pruned(raw, _schema())
     try:
         return Spec.model_validate(raw), []
     except ValidationError as error:
         details = error.errors()
-    faults = [_fault(each) for each in details]
+    faults = [_fault(each) for each in details[:_MOST_FAULTS]]
     # With a wrong engine type, rules would speak of the wrong engine.
     if not any(each["loc"] in ((), ("engine",), ("engine", "type")) for each in details):
         with contextlib.suppress(ValidationError):
             return Spec.model_validate(_without(raw, details)), faults
     return None, faults
+
+
+def _pruned(value: Any, schema: crd.Schema) -> Any:
+    """Less the nulls that the API server drops. An unknown field stays, to be refused, even if it is null."""
+    if isinstance(value, list):
+        return [_pruned(item, schema.get("items", {})) for item in value] if "items" in schema else value
+    others = schema.get("additionalProperties", True)
+    if not isinstance(value, dict) or others is True:
+        return value
+    pruned = {}
+    for key, item in value.items():
+        inner = schema.get("properties", {}).get(key, others)
+        if inner is False:
+            pruned[key] = "" if item is None else item
+        elif item is not None:
+            pruned[key] = _pruned(item, inner)
+    return pruned
 
 
 def _without(raw: Any, details: Sequence[ErrorDetails]) -> Any:
@@ -116,7 +166,9 @@ def _fault(error: ErrorDetails) -> Fault:
         return Fault(path, *_TYPES[kind])
     if kind == "extra_forbidden":
         known = list(_schema_at(location[:-1]).get("properties", ()))
-        return Fault(path, "is not a known field", suggest(location[-1], known))
+        near = difflib.get_close_matches(str(location[-1])[:100], known, n=1, cutoff=0.8)
+        fix = None if near else _elsewhere(location[-1])
+        return Fault(path, "is not a known field", fix or suggest(location[-1], known))
     if kind == "value_error":
         return Fault(path, f"{shown} is not valid", str(error["ctx"]["error"]))
     if kind == "string_pattern_mismatch":
@@ -124,6 +176,20 @@ def _fault(error: ErrorDetails) -> Fault:
         fix = f"write {about}" if location[-1] == "uri" else f"it must match {error['ctx']['pattern']}"
         return Fault(path, f"{shown} is not valid", fix)
     return Fault(path, f"{shown} is not valid", re.sub(r"^\w+ should", "it must", error["msg"]))
+
+
+def _elsewhere(key: object) -> str | None:
+    """For a field that is spelled right but stands in the wrong place, often by its indentation."""
+    level = {"spec": _schema()}
+    while level:
+        level = {
+            f"{path}.{name}": child
+            for path, node in level.items()
+            for name, child in node.get("properties", {}).items()
+        }
+        if places := [path for path in level if path.rpartition(".")[2] == key]:
+            return f"did you mean {' or '.join(places[:3])}?"
+    return None
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from tandem import __version__
 COMMANDS = {
     "validate": "check InferenceService files, offline",
     "render": "print the objects that an InferenceService becomes, offline",
+    "schema": "print the resource's JSON Schema, for editors",
     "status": "show a service's pools, pods, KV pairs and problems",
     "verify": "run a KV hand-off now and print what moved",
     "operator": "run the controller",
@@ -33,6 +35,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.set_defaults(run=module.run)
     args = parser.parse_args(words)
     try:
-        return int(args.run(args))
+        code = int(args.run(args))
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:  # as in `tandem render | head`; Python would flush again on its way out
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130

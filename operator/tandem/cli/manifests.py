@@ -1,68 +1,72 @@
-"""Reads and checks the InferenceServices in the files that `validate` and `render` are given."""
+"""Finds the InferenceServices among the documents that a command is given, and checks them."""
 
 import argparse
+import difflib
 import json
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Final
-
-import yaml
+from typing import Any, Final, Literal
 
 from tandem.api import names
+from tandem.api.faults import Fault, warning
 from tandem.api.service import Service
+from tandem.cli import documents
+from tandem.cli.documents import Document, Problem
+from tandem.cli.table import printable
 from tandem.render.check import check
 
-MAX_BYTES: Final = 8 << 20
-MAX_VALUES: Final = 500_000  # in one document, with its aliases written out
-_SUFFIXES: Final = (".yaml", ".yml", ".json")
+# `kubectl apply` keeps a copy of the object in an annotation, and this is the limit for those.
+MAX_OBJECT_BYTES: Final = 256 << 10
+_LAST_APPLIED: Final = "kubectl.kubernetes.io/last-applied-configuration"
 
 
-class Unreadable(Exception):
-    pass
+@dataclass(frozen=True)
+class Finding:
+    """As `-o json` prints it."""
+
+    file: str | None
+    line: int | None
+    service: str | None
+    severity: Literal["error", "warning", "note"]
+    path: str | None
+    reason: str
+    fix: str | None
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.line else self.file
+        text = ": ".join(filter(None, (place, self.service, self.severity, self.path, self.reason)))
+        return printable([f"{text}; {self.fix}" if self.fix else text])
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads as kubectl does: keys and dates are strings. The C loader would crash on deep nesting."""
+@dataclass(frozen=True)
+class Manifest:
+    """One InferenceService as it was written."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        mapping = super().construct_mapping(node, deep)
-        return {key if isinstance(key, str) else str(key).lower(): value for key, value in mapping.items()}
+    document: Document
+    name: str | None
+    service: Service | None  # None if it has errors
 
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    line = key.start_mark.line + 1
-                    raise Unreadable(f"line {line}: the key {key.value} is stated twice; keep one")
-                seen.add(key.value)
-        return node
-
-    def construct_document(self, node: yaml.Node) -> Any:
-        pending = [node]
-        for _ in range(MAX_VALUES):
-            if not pending:
-                return super().construct_document(node)
-            each = pending.pop()
-            if isinstance(each, yaml.MappingNode):
-                pending += [value for _, value in each.value]
-            elif isinstance(each, yaml.SequenceNode):
-                pending += each.value
-            if len(pending) > MAX_VALUES:
-                break
-        raise Unreadable(f"a document has more than {MAX_VALUES} values, counting its aliases")
-
-
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+    def finding(self, fault: Fault, line: int | None = None) -> Finding:
+        line = line or self.document.node.line_of(fault.path)
+        return Finding(
+            self.document.file, line, self.name, fault.severity, fault.path, fault.reason, fault.fix
+        )
 
 
 @dataclass(frozen=True)
 class Loaded:
-    services: list[tuple[str, Service]]  # each with its file
-    valid: bool
+    manifests: list[Manifest] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def valid(self) -> bool:
+        return all(each.severity != "error" for each in self.findings)
+
+    @property
+    def services(self) -> list[Service]:
+        return [each.service for each in self.manifests if each.service]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,87 +75,99 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--filename",
         dest="files",
         metavar="FILE",
-        action="append",
+        action="extend",
+        nargs="+",
         required=True,
-        help="a YAML or JSON file, a folder of them, or - for standard input; may be repeated",
+        help="YAML or JSON files, folders of them, or - for standard input; may be repeated",
     )
+    parser.add_argument("-R", "--recursive", action="store_true", help="also read the folders in a folder")
 
 
-def load(sources: Sequence[str], namespace: str | None = None) -> Loaded:
-    """Prints every finding to standard error. `namespace` is for services that state none."""
-    services, valid = [], True
-    for file in _files(sources):
-        try:
-            documents = list(_documents(file))
-        except Unreadable as error:
-            _say(f"{file}: error: {error}")
-            valid = False
-            continue
-        for document in documents:
-            if _is_another_kind(document):
-                _say(f"{file}: note: passing over a {document['kind']} of {document['apiVersion']}")
-                continue
-            metadata = document.get("metadata") if isinstance(document, dict) else None
-            if namespace and isinstance(metadata, dict) and not metadata.get("namespace"):
-                metadata["namespace"] = namespace
-            checked = check(document)
-            where = (
-                f"{file}: {metadata['name']}" if isinstance(metadata, dict) and "name" in metadata else file
+def load(sources: Sequence[str], namespace: str | None = None, recursive: bool = False) -> Loaded:
+    """Prints nothing, and never raises. `namespace` is for services that state none."""
+    loaded, seen = Loaded(), set()
+    for each in documents.read(sources, recursive):
+        if isinstance(each, Problem):
+            severity: Literal["error", "warning"] = "error" if each.fatal else "warning"
+            loaded.findings.append(Finding(each.file, each.line, None, severity, None, each.reason, each.fix))
+        elif other := _not_a_service(each):
+            loaded.findings.append(other)
+        else:
+            manifest, findings = _checked(each, namespace)
+            if manifest.service:
+                key = (each.file, manifest.service.namespace, manifest.name)
+                if key in seen:
+                    reason = "is also an earlier service's in this file, which kubectl would overwrite"
+                    findings.append(manifest.finding(warning("metadata.name", reason, "rename one")))
+                seen.add(key)
+            loaded.manifests.append(manifest)
+            loaded.findings.extend(sorted(findings, key=lambda finding: finding.line or 0))
+    if loaded.valid and not loaded.manifests:
+        reason = f"found no {names.KIND} of {names.API_VERSION} in {', '.join(sources)}"
+        loaded.findings.append(Finding(None, None, None, "error", None, reason, "check the paths"))
+    return loaded
+
+
+def report(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        print(finding, file=sys.stderr)
+
+
+def _not_a_service(document: Document) -> Finding | None:
+    value, place = document.value, (document.file, document.node.line, None)
+    if not isinstance(value, dict):
+        fix = "write one object a document, with --- between them, or a kind: List"
+        return Finding(*place, "error", None, "the document is not a mapping", fix)
+    kind, version = value.get("kind"), value.get("apiVersion")
+    group = version.partition("/")[0][:100].lower() if isinstance(version, str) else ""
+    # A slip in the group's name must not let a service go unchecked.
+    if difflib.get_close_matches(group, [names.GROUP, "tandem.dev"], cutoff=0.85):
+        return None
+    if kind == names.KIND and ("." not in group or "tandem" in group):
+        return None
+    if Path(document.file).stem == "kustomization":
+        return Finding(*place, "note", None, "passing over a kustomization", "check what kustomize builds")
+    if not (group and kind and isinstance(kind, str)):
+        fix = "add them, or leave this file out"
+        return Finding(*place, "error", None, "is no Kubernetes object: it needs apiVersion and kind", fix)
+    # Two objects with no --- between them read as one, and the first would go unchecked.
+    for key, line in document.node.repeated:
+        if key in ("apiVersion", "kind"):
+            return Finding(
+                document.file, line, None, "error", key, "is stated twice", "put --- between objects"
             )
-            for fault in (*checked.errors, *checked.warnings):
-                _say(f"{where}: {fault.severity}: {fault}")
-            if checked.service:
-                services.append((file, checked.service))
-            else:
-                valid = False
-    if valid and not services:
-        _say(f"error: found no {names.KIND} of {names.API_VERSION} in {', '.join(sources)}")
-    return Loaded(services, valid and bool(services))
+    return Finding(*place, "note", None, f"passing over {kind[:100]} of {str(version)[:100]}", None)
 
 
-def _files(sources: Sequence[str]) -> Iterator[str]:
-    for source in sources:
-        try:
-            inside = sorted(Path(source).iterdir()) if source != "-" else None
-        except OSError:
-            inside = None  # a file, or an error that reading it will report
-        yield from [source] if inside is None else (str(path) for path in inside if path.suffix in _SUFFIXES)
+def _checked(document: Document, namespace: str | None) -> tuple[Manifest, list[Finding]]:
+    raw = document.value
+    metadata = raw["metadata"] if isinstance(raw.get("metadata"), dict) else {}
+    name = metadata["name"][:100] if isinstance(metadata.get("name"), str) else None
+    refused = Manifest(document, name, None)
+    if _applied_bytes(raw, metadata) > MAX_OBJECT_BYTES:
+        reason = f"is larger than the {MAX_OBJECT_BYTES >> 10} KiB that kubectl apply takes"
+        return refused, [refused.finding(Fault("spec", reason, "move long text into a ConfigMap"))]
+    if namespace and metadata and not metadata.get("namespace"):
+        raw = raw | {"metadata": metadata | {"namespace": namespace}}
+    checked = check(raw)
+    repeats = list(_repeats(refused))
+    findings = [*repeats, *map(refused.finding, (*checked.errors, *checked.warnings))]
+    return Manifest(document, name, None if repeats else checked.service), findings
 
 
-def _documents(file: str) -> Iterator[Any]:
-    try:
-        with sys.stdin.buffer if file == "-" else Path(file).open("rb") as stream:
-            data = stream.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise Unreadable(f"is larger than {MAX_BYTES >> 20} MiB")
-        documents = _parse(data)
-    except OSError as error:
-        raise Unreadable(error.strerror or str(error)) from error
-    except RecursionError as error:
-        raise Unreadable("is nested too deeply") from error
-    except (yaml.YAMLError, ValueError, LookupError) as error:  # the last two from tags such as !!int
-        raise Unreadable(f"is not valid YAML: {' '.join(str(error).split())}") from error
-    for document in documents:
-        is_list = isinstance(document, dict) and document.get("kind") in ("List", f"{names.KIND}List")
-        if is_list and isinstance(document.get("items"), list):
-            yield from document["items"]
-        elif document is not None:
-            yield document
+def _applied_bytes(raw: dict[str, Any], metadata: dict[str, Any]) -> int:
+    """What the annotations would hold: the user's own, and kubectl's copy of the object."""
+    stated = metadata.get("annotations")
+    own = (
+        {key: text for key, text in stated.items() if key != _LAST_APPLIED}
+        if isinstance(stated, dict)
+        else {}
+    )
+    copy = raw | {"metadata": metadata | {"annotations": own}}
+    return len(json.dumps([own, copy], separators=(",", ":"), ensure_ascii=False).encode(errors="replace"))
 
 
-def _parse(data: bytes) -> list[Any]:
-    try:
-        return [json.loads(data)]  # YAML takes neither JSON's tabs nor its surrogate pairs
-    except ValueError:
-        return list(yaml.load_all(data, _Loader))
-
-
-def _is_another_kind(document: Any) -> bool:
-    if not (isinstance(document, dict) and document.get("kind")):
-        return False
-    version = document.get("apiVersion")
-    return isinstance(version, str) and "tandem" not in version
-
-
-def _say(line: str) -> None:
-    print(line, file=sys.stderr)
+def _repeats(manifest: Manifest) -> Iterator[Finding]:
+    for path, line in manifest.document.node.duplicates():
+        fix = "put --- between objects" if path in ("apiVersion", "kind") else "keep one, or join the two"
+        yield manifest.finding(Fault(path, "is stated twice, and kubectl would drop the first", fix), line)

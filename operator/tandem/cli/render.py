@@ -1,4 +1,4 @@
-"""`tandem render`: the objects that the operator would apply, as YAML."""
+"""`tandem render`: the objects that the operator would apply, as YAML or JSON."""
 
 import argparse
 import json
@@ -16,6 +16,7 @@ from tandem.render.shared import shared
 
 def configure(parser: argparse.ArgumentParser) -> None:
     manifests.add_arguments(parser)
+    parser.add_argument("-o", "--output", choices=("yaml", "json"), default="yaml")
     parser.add_argument("-n", "--namespace", help="for services that state none (default: default)")
     parser.add_argument(
         "--image",
@@ -25,14 +26,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    loaded = manifests.load(args.files, args.namespace)
+    loaded = manifests.load(args.files, args.namespace, args.recursive)
+    manifests.report(loaded.findings)
     if not loaded.valid:
         return 1
     image, children = TandemImage(args.image), []
-    for _, service in loaded.services:
+    for service in loaded.services:
         children += shared(service, image)
         for role in service.roles:
             children += workloads(freeze(service, role, image), service.pool(role).replicas)
+    if args.output == "json":
+        print(json.dumps({"apiVersion": "v1", "kind": "List", "items": children}, indent=2))
+        return 0
     # Through JSON, so that no value is shared and written as a YAML alias.
     yaml.dump_all(json.loads(json.dumps(children)), sys.stdout, _Dumper, sort_keys=False, width=1 << 20)
     return 0

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Final
 
 from tandem.api.faults import Fault
 from tandem.api.names import Role
 from tandem.api.service import Service
+from tandem.engines.history import History
 
 ADDRESS: Final = "remove it: the sidecar owns the pod's ports, and spec.expose.port sets the Service's"
 API_KEY: Final = "use spec.expose.apiKeySecret"
@@ -15,10 +17,12 @@ PLAIN_HTTP: Final = "remove it: the sidecar reaches the engine by plain HTTP on 
 METRICS: Final = "remove it: the sidecar reads health and load from the engine's metrics"
 
 _FLAG: Final = re.compile(r"--?[A-Za-z][^\s=]*")
+_MOST_FINDINGS: Final = 50  # in one list; a suggestion takes milliseconds
 
 
 @dataclass(frozen=True)
 class Flags:
+    history: History
     owned: Mapping[str, str]  # flag to what to do instead
     owned_variables: Mapping[str, str]
     aliases: Mapping[str, str] = field(default_factory=dict)
@@ -32,6 +36,8 @@ class Flags:
             return None
         flag, dot, key = match[0].partition(".")
         flag = flag.replace("_", "-")
+        if self.argparse and flag not in self.aliases and (opposite := _opposite(flag)) in self.owned:
+            flag = opposite
         if flag not in self.aliases:
             flag = re.sub("^--no-", "--", flag)
         if self.argparse and re.fullmatch(r"-[a-z]\d+", flag):
@@ -43,7 +49,7 @@ class Flags:
         name = (self.name(word) or "").partition(".")[0]
         if name in flags:
             return name
-        if not (name and self.argparse) or name in (*self.owned, *self.layout, *self.aliases.values()):
+        if not (name and self.argparse) or name in self.owned or self.history.knows(name):
             return None
         spellings = {flag: flag for flag in sorted(flags)} | dict(self.aliases)
         return next(
@@ -67,6 +73,49 @@ class Flags:
     def with_users(self, defaults: Sequence[str], service: Service, role: Role) -> list[str]:
         return self.combine(defaults, service.spec.engine.args, service.pool(role).args)
 
+    def value(self, words: Sequence[str], flag: str) -> str | None:
+        """What follows the last mention of a flag: "" for a switch, None if it is absent or turned off."""
+        found = None
+        for word, following in zip(words, (*words[1:], ""), strict=False):
+            if self.name(word) == flag:
+                spelled, equals, attached = word.partition("=")
+                if re.match("--no[-_]", spelled) or flag != spelled.replace("_", "-") == _opposite(flag):
+                    found = None
+                else:
+                    found = attached if equals else "" if self.name(following) else following
+        return found
+
+    def path(self, service: Service, role: Role, flag: str) -> str:
+        """Where the mention of a flag that counts for a pool was stated."""
+        lists = {"spec.engine.args": service.spec.engine.args, f"spec.{role}.args": service.pool(role).args}
+        paths = [
+            f"{base}[{index}]"
+            for base, words in lists.items()
+            for index, word in enumerate(words)
+            if self.name(word) == flag
+        ]
+        return paths[-1] if paths else f"spec.{role}.args"
+
+    def exist_in_the_version(self, service: Service) -> Iterator[Fault]:
+        version = service.engine_version
+        found = [self.history.version_fault(version)]
+        for base, words in service.arg_lists():
+            judged = (self._absence(f"{base}[{index}]", word, version) for index, word in enumerate(words))
+            found += islice(filter(None, judged), _MOST_FINDINGS)
+        found += (
+            self.history.variable_fault(path, each.name, version) for path, each in service.env_entries()
+        )
+        yield from filter(None, found)
+
+    def _absence(self, path: str, word: str, version: str) -> Fault | None:
+        match = _FLAG.match(word)
+        if match is None or self.among(word, self.owned) or (self.argparse and word.startswith("-O")):
+            return None
+        flag = match[0].partition(".")[0].replace("_", "-")
+        if self.argparse:
+            flag = re.sub("^--no-", "--", flag)
+        return self.history.flag_fault(path, flag[:100], version, abbreviates=self.argparse)
+
     def faults(self, service: Service) -> Iterator[Fault]:
         for base, words in service.arg_lists():
             for index, word in enumerate(words):
@@ -84,6 +133,13 @@ class Flags:
         for path, entry in service.env_entries():
             if entry.name in self.owned_variables:
                 yield Fault(path, f"{entry.name} may not be set in env", self.owned_variables[entry.name])
+
+
+def _opposite(flag: str) -> str:
+    """vLLM pairs each --enable-x with a --disable-x."""
+    if flag.startswith("--disable-"):
+        return flag.replace("--disable-", "--enable-", 1)
+    return flag.replace("--enable-", "--disable-", 1) if flag.startswith("--enable-") else flag
 
 
 def stated(values: Mapping[str, object]) -> list[str]:

@@ -12,6 +12,7 @@ from tandem.api.spec import Pool, Vendor
 from tandem.api.topology import Volume
 from tandem.api.units import amount
 from tandem.engines.flags import Flags
+from tandem.engines.sizing import Sizing
 from tandem.state import ENGINE_PORT
 
 FILES_MOUNT = "/etc/tandem/engine"
@@ -63,6 +64,7 @@ class Engine:
     launch: Callable[[Service, Role], Launch]
     flags: Flags
     rules: Sequence[Rule]
+    sizing: Callable[[Service, Role], Sizing]
     vendor_versions: Mapping[str, str] = field(default_factory=dict)  # where an image lags the default
 
 

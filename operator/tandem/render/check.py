@@ -3,11 +3,12 @@
 import dataclasses
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Final
 
-from tandem.api import topology_rules
+from tandem.api import pod_schema, topology_rules
 from tandem.api.faults import Fault
 from tandem.api.parse import parse
 from tandem.api.rules import RULES
@@ -16,6 +17,7 @@ from tandem.engines.catalog import ENGINES, resolve_version
 from tandem.render import engine_pod, overlay
 from tandem.render.image import TandemImage
 from tandem.render.shared import ROUTER_PATCH, bare_router_pod
+from tandem.render.template import Object
 
 _log = logging.getLogger(__name__)
 _ANY_IMAGE: Final = TandemImage("tandem")
@@ -82,6 +84,14 @@ def _not_json(spec: object) -> str | None:
     return None
 
 
+def _patch_faults(pod: Object, patch: Object, path: str, owned: Mapping[str, str]) -> list[Fault]:
+    faults = list(overlay.faults(pod, patch, path, owned))
+    paths = {fault.path for fault in faults}
+    return faults + [
+        fault for fault in islice(pod_schema.faults(patch, path), 200) if fault.path not in paths
+    ]
+
+
 def _pod_templates_merge(service: Service) -> Iterator[Fault]:
     owned = ENGINES[service.spec.engine.type].flags.owned_variables
     for role in service.roles:
@@ -90,9 +100,9 @@ def _pod_templates_merge(service: Service) -> Iterator[Fault]:
             continue
         pod = engine_pod.bare_pod(service, role, _ANY_IMAGE)
         for path, patch in patches.items():
-            faults = list(overlay.faults(pod, patch, path, owned))
+            faults = _patch_faults(pod, patch, path, owned)
             yield from faults
             if not faults:
                 pod = overlay.overlay(pod, patch, path)
     if patch := service.spec.router.pod_template:
-        yield from overlay.faults(bare_router_pod(service, _ANY_IMAGE), patch, ROUTER_PATCH, {})
+        yield from _patch_faults(bare_router_pod(service, _ANY_IMAGE), patch, ROUTER_PATCH, {})

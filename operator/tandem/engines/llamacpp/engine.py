@@ -3,7 +3,7 @@
 from typing import Final
 
 from tandem.engines.interface import Engine
-from tandem.engines.llamacpp import launch, rules, topology_rules
+from tandem.engines.llamacpp import launch, rules, sizing, topology_rules
 from tandem.engines.llamacpp.flags import FLAGS
 
 LLAMACPP: Final = Engine(
@@ -13,5 +13,6 @@ LLAMACPP: Final = Engine(
     image=launch.image,
     launch=launch.launch,
     flags=FLAGS,
+    sizing=sizing.sizing,
     rules=(*rules.RULES, *topology_rules.RULES),
 )

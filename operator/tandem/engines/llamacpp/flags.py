@@ -3,6 +3,7 @@
 from typing import Final
 
 from tandem.engines.flags import ADDRESS, API_KEY, METRICS, PLAIN_HTTP, Flags
+from tandem.engines.llamacpp.history import HISTORY
 
 _MODEL: Final = "use spec.model.uri and spec.model.file"
 
@@ -34,6 +35,7 @@ _OWNED: Final = (
 )
 
 FLAGS: Final = Flags(
+    history=HISTORY,
     owned={flag: fix for flag, _, fix in _OWNED},
     owned_variables={variable: fix for _, variable, fix in _OWNED if variable},
     aliases={
@@ -51,6 +53,8 @@ FLAGS: Final = Flags(
         "-b": "--batch-size",
         "-ctk": "--cache-type-k",
         "-ctv": "--cache-type-v",
+        "-fa": "--flash-attn",
+        "-sm": "--split-mode",
         "-t": "--threads",
         "-cram": "--cache-ram",
     },

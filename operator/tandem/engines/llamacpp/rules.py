@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from typing import Final
 
 from tandem.api.base import MAX_INT32
-from tandem.api.faults import Fault, warning
+from tandem.api.faults import Fault, Severity, warning
 from tandem.api.rules import Rule
 from tandem.api.service import MODEL_MOUNT, Service
+from tandem.engines.llamacpp.flags import FLAGS
 from tandem.engines.llamacpp.launch import context
 
 _KV_TYPES: Final = ("f32", "f16", "bf16", "f8_e4m3", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
@@ -71,7 +72,36 @@ def context_can_be_counted(service: Service) -> Iterator[Fault]:
             yield Fault("spec.model.maxLength", reason, "lower one of them")
 
 
+def values_are_items_of_their_own(service: Service) -> Iterator[Fault]:
+    for base, words in service.arg_lists():
+        for index, word in enumerate(words):
+            flag, equals, _ = word.partition("=")
+            if equals and FLAGS.history.knows(FLAGS.name(flag) or "") and not FLAGS.among(word, FLAGS.owned):
+                reason, fix = f"llama.cpp does not take {flag}=VALUE", "write flag and value as two items"
+                yield Fault(f"{base}[{index}]", reason, fix, _severity(service))
+
+
+def attention_suits_the_cache(service: Service) -> Iterator[Fault]:
+    dtype = service.spec.kv.dtype or ""
+    for role in service.roles:
+        words = FLAGS.with_users((), service, role)
+        if FLAGS.value(words, "--flash-attn") != "off":
+            continue
+        path, fix = FLAGS.path(service, role, "--flash-attn"), "remove it, which gives auto"
+        if dtype.startswith(("q", "iq")):
+            yield Fault(path, f"a {dtype} cache needs flash attention", fix, _severity(service))
+        if FLAGS.value(words, "--split-mode") == "tensor":
+            yield Fault(path, "--split-mode tensor needs flash attention", fix, _severity(service))
+
+
+def _severity(service: Service) -> Severity:
+    return "error" if FLAGS.history.covers(service.engine_version) else "warning"
+
+
 RULES: Final[tuple[Rule, ...]] = (
+    FLAGS.exist_in_the_version,
+    values_are_items_of_their_own,
+    attention_suits_the_cache,
     there_is_one_pool,
     fields_have_a_meaning,
     model_is_one_file,

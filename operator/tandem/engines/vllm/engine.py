@@ -3,7 +3,7 @@
 from typing import Final
 
 from tandem.engines.interface import Engine
-from tandem.engines.vllm import launch, rules, topology_rules
+from tandem.engines.vllm import combinations, launch, rules, sizing, topology_rules
 from tandem.engines.vllm.flags import FLAGS
 
 VLLM: Final = Engine(
@@ -13,6 +13,7 @@ VLLM: Final = Engine(
     image=launch.image,
     launch=launch.launch,
     flags=FLAGS,
-    rules=(*rules.RULES, *topology_rules.RULES),
+    sizing=sizing.sizing,
+    rules=(*rules.RULES, *combinations.RULES, *topology_rules.RULES),
     vendor_versions={"ascend": "0.23.0"},
 )

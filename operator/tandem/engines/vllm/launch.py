@@ -69,6 +69,11 @@ def launch(service: Service, role: Role) -> Launch:
         "--data-parallel-size": shape.data if shape.data > 1 else None,
         "--enable-expert-parallel": shape.expert or None,
     }
+    # Older parsers have no --no- forms. Prefix caching is off by default there.
+    if release(service) < (0, 8, 5) and batching.chunked_prefill is False:
+        owned["--enable-chunked-prefill"] = "False"
+    if release(service) < (0, 6, 6) and kv.prefix_caching is False:
+        owned["--enable-prefix-caching"] = None
     others = FLAGS.with_users(stated(_defaults(service, role)), service, role)
     nodes, files = _nodes(service, role)
     request = memory.request(service, role)

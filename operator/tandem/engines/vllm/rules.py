@@ -7,7 +7,8 @@ from tandem.api.faults import Fault, warning
 from tandem.api.rules import Rule
 from tandem.api.service import Service
 from tandem.engines.vllm.flags import FLAGS
-from tandem.engines.vllm.launch import KEEP_ALIVE_SECONDS, release
+from tandem.engines.vllm.launch import KEEP_ALIVE_SECONDS
+from tandem.engines.vllm.release import release
 
 
 def version_is_supported(service: Service) -> Iterator[Fault]:
@@ -29,17 +30,6 @@ def request_logging_is_off_already(service: Service) -> Iterator[Fault]:
             yield warning(FLAGS.path(service, role, flag), reason, FLAGS.history.replacements[flag])
 
 
-def switches_can_be_turned_off(service: Service) -> Iterator[Fault]:
-    if release(service) < (0, 8, 5):
-        switches = {"spec.kv.prefixCaching": service.spec.kv.prefix_caching} | {
-            f"spec.{role}.batching.chunkedPrefill": service.pool(role).batching.chunked_prefill
-            for role in service.roles
-        }
-        for path, value in switches.items():
-            if value is False:
-                yield Fault(path, "false needs vLLM 0.8.5 or later", "remove it, or use a later version")
-
-
 def model_is_a_folder(service: Service) -> Iterator[Fault]:
     if service.spec.model.file:
         reason = "vLLM loads a whole repository or folder"
@@ -50,9 +40,14 @@ def unchunked_prompts_fit_a_step(service: Service) -> Iterator[Fault]:
     length = service.spec.model.max_length
     for role in service.roles:
         batching = service.pool(role).batching
-        if batching.chunked_prefill is False and batching.max_tokens and batching.max_tokens < (length or 0):
+        # Before 0.8 it is off unless the context is long, or a variable chooses the V1 engine.
+        usually_off = release(service) < (0, 8) and (length or 0) <= 32768
+        chosen = any(entry.name == "VLLM_USE_V1" for entry in service.env(role))
+        off = usually_off and not chosen if batching.chunked_prefill is None else not batching.chunked_prefill
+        if off and batching.max_tokens and batching.max_tokens < (length or 0):
             reason = f"{batching.max_tokens} is below model.maxLength, and chunkedPrefill is off"
-            yield Fault(f"spec.{role}.batching.maxTokens", reason, f"raise it to {length}")
+            fix = f"raise it to {length}, or set chunkedPrefill to true"
+            yield Fault(f"spec.{role}.batching.maxTokens", reason, fix)
 
 
 def lease_is_stated_once(service: Service) -> Iterator[Fault]:
@@ -72,7 +67,6 @@ RULES: Final[tuple[Rule, ...]] = (
     version_is_supported,
     FLAGS.exist_in_the_version,
     request_logging_is_off_already,
-    switches_can_be_turned_off,
     model_is_a_folder,
     unchunked_prompts_fit_a_step,
     lease_is_stated_once,

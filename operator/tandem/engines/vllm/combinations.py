@@ -1,0 +1,196 @@
+"""Settings that vLLM takes one at a time, but that together stop it at start or under load."""
+
+import re
+from collections.abc import Iterator
+from typing import Final
+
+from tandem.api.faults import Fault, Severity, warning
+from tandem.api.names import Role
+from tandem.api.rules import Rule
+from tandem.api.service import Service
+from tandem.engines.flags import stated
+from tandem.engines.vllm import extras
+from tandem.engines.vllm.flags import FLAGS
+from tandem.engines.vllm.release import release
+
+_STEPS: Final = "--num-scheduler-steps"
+_CHUNKED_STEPS: Final = (0, 6, 3)
+_LONG_CONTEXT: Final = 32768  # above it, the old engine turns chunked prefill on by itself
+
+
+def _value(service: Service, role: Role, flag: str) -> str | None:
+    return FLAGS.value(FLAGS.with_users((), service, role), flag)
+
+
+def _number(service: Service, role: Role, flag: str) -> int:
+    text = _value(service, role, flag) or ""
+    return int(text) if re.fullmatch("[0-9]{1,18}", text) else 0
+
+
+def _severity(service: Service) -> Severity:
+    return "error" if FLAGS.history.covers(service.engine_version) else "warning"
+
+
+def _multi_step_roles(service: Service) -> list[Role]:
+    exists = FLAGS.history.has(_STEPS, service.engine_version)
+    return [role for role in service.roles if exists and _number(service, role, _STEPS) > 1]
+
+
+def _has_lora(service: Service, role: Role) -> bool:
+    return bool(service.spec.model.adapters) or _value(service, role, "--enable-lora") is not None
+
+
+def multi_step_does_not_speculate(service: Service) -> Iterator[Fault]:
+    for role in _multi_step_roles(service):
+        if service.spec.engine.speculative or _value(service, role, "--speculative-model"):
+            reason = f"vLLM refuses multi-step scheduling ({_STEPS}) with speculative decoding"
+            yield Fault(FLAGS.path(service, role, _STEPS), reason, "remove one of the two")
+
+
+def early_multi_step_is_not_chunked(service: Service) -> Iterator[Fault]:
+    for role in _multi_step_roles(service) if release(service) < _CHUNKED_STEPS else ():
+        chunked, path = service.pool(role).batching.chunked_prefill, f"spec.{role}.batching.chunkedPrefill"
+        reason = (
+            f"vLLM {service.engine_version} refuses multi-step scheduling ({_STEPS}) with chunked prefill"
+        )
+        fix = "set it to false, or use 0.6.3 or later"
+        if chunked:
+            yield Fault(path, reason, fix)
+        elif chunked is None and (service.spec.model.max_length or 0) > _LONG_CONTEXT:
+            yield warning(
+                path, f"{reason}, which it turns on for most models above {_LONG_CONTEXT} tokens", fix
+            )
+
+
+def chunked_multi_step_has_no_pipeline(service: Service) -> Iterator[Fault]:
+    for role in _chunked_multi_step_roles(service):
+        if service.pool(role).parallelism.pipeline > 1:
+            reason = f"vLLM refuses a pipeline with both multi-step scheduling ({_STEPS}) and chunked prefill"
+            yield Fault(f"spec.{role}.parallelism.pipeline", reason, "remove one of the three")
+
+
+def chunked_multi_step_holds_whole_prompts(service: Service) -> Iterator[Fault]:
+    length = service.spec.model.max_length
+    for role in _chunked_multi_step_roles(service):
+        budget, path = service.pool(role).batching.max_tokens, f"spec.{role}.batching.maxTokens"
+        reason = (
+            f"multi-step scheduling ({_STEPS}) splits no prompt, so vLLM drops each one above {budget} tokens"
+        )
+        if budget and not length:
+            yield warning(path, reason, f"set model.maxLength to {budget}, or remove the field")
+        elif budget and length and budget < length:
+            # On a CPU, later releases turn multi-step scheduling off.
+            severity: Severity = "warning" if service.vendor(role) == "none" else "error"
+            yield Fault(path, reason, f"raise it to model.maxLength ({length}), or remove it", severity)
+
+
+def chunked_multi_step_caches_no_prefix(service: Service) -> Iterator[Fault]:
+    if service.spec.kv.prefix_caching and _chunked_multi_step_roles(service):
+        reason = (
+            f"prefix caching with multi-step scheduling ({_STEPS}) and chunked prefill crashed a "
+            "pre-release of vLLM 0.6.3 under load"
+        )
+        yield warning("spec.kv.prefixCaching", reason, "test it at full load, or turn one of the three off")
+
+
+def _chunked_multi_step_roles(service: Service) -> list[Role]:
+    roles = _multi_step_roles(service) if release(service) >= _CHUNKED_STEPS else []
+    return [role for role in roles if service.pool(role).batching.chunked_prefill]
+
+
+def speculation_with_adapters_fits_a_step(service: Service) -> Iterator[Fault]:
+    speculative = service.spec.engine.speculative
+    if not (speculative and speculative.tokens and release(service) >= (0, 11, 1)):
+        return
+    for role in service.roles:
+        batching = service.pool(role).batching
+        needed = (batching.max_sequences or 0) * (speculative.tokens + 1)
+        if _has_lora(service, role) and batching.max_tokens and batching.max_tokens < needed:
+            reason = "with adapters and speculation, a step must hold maxSequences x (speculative.tokens + 1)"
+            yield Fault(
+                f"spec.{role}.batching.maxTokens", reason, f"raise it to {needed}", _severity(service)
+            )
+
+
+def the_host_holds_every_loaded_adapter(service: Service) -> Iterator[Fault]:
+    for role in service.roles:
+        on_host = _number(service, role, "--max-cpu-loras")
+        words = FLAGS.with_users(stated(extras.defaults(service)), service, role)
+        loaded = FLAGS.value(words, "--max-loras") or ""
+        if _has_lora(service, role) and re.fullmatch("[0-9]{1,18}", loaded) and 0 < on_host < int(loaded):
+            path, reason = FLAGS.path(service, role, "--max-cpu-loras"), f"is below --max-loras ({loaded})"
+            yield Fault(path, f"--max-cpu-loras {reason}", f"raise it to {loaded}", _severity(service))
+
+
+def long_prompts_can_occur(service: Service) -> Iterator[Fault]:
+    flag, length = "--long-prefill-token-threshold", service.spec.model.max_length
+    for role in service.roles:
+        if length and _number(service, role, flag) > length:
+            # Older releases check it only together with --max-num-partial-prefills.
+            severity = _severity(service) if release(service) >= (0, 27) else "warning"
+            reason = f"{flag} is above model.maxLength ({length})"
+            yield Fault(FLAGS.path(service, role, flag), reason, "lower it", severity)
+
+
+def flags_have_their_companions(service: Service) -> Iterator[Fault]:
+    for role in service.roles:
+        parser = _value(service, role, "--tool-call-parser")
+        for flag, present, companion in (
+            ("--enable-eplb", service.pool(role).parallelism.expert, f"spec.{role}.parallelism.expert"),
+            (
+                "--enable-auto-tool-choice",
+                parser is not None or _abbreviates(service, role),
+                "--tool-call-parser",
+            ),
+        ):
+            if not present and _value(service, role, flag) is not None:
+                path = FLAGS.path(service, role, flag)
+                yield Fault(
+                    path, f"{flag} needs {companion}", "add that, or remove the flag", _severity(service)
+                )
+
+
+def _abbreviates(service: Service, role: Role) -> bool:
+    """Whether some flag is cut short or unknown, and so may be the one that seems to be missing."""
+    names = filter(None, map(FLAGS.name, FLAGS.with_users((), service, role)))
+    return not all(FLAGS.history.knows(name.partition(".")[0]) for name in names if name.startswith("--"))
+
+
+def connectors_keep_their_memory(service: Service) -> Iterator[Fault]:
+    for role in service.roles if release(service) >= (0, 21) else ():
+        pooled = any(
+            _value(service, role, flag) is not None
+            for flag in ("--enable-cumem-allocator", "--enable-sleep-mode")
+        )
+        if pooled or not (service.transfer or service.offload(role)):
+            continue
+        for path, entry in service.env_entries():
+            counts = entry.name == "PYTORCH_CUDA_ALLOC_CONF" and any(
+                entry is each for each in service.env(role)
+            )
+            if counts and "expandable_segments:True" in entry.value:
+                reason = (
+                    "vLLM refuses expandable_segments:True with a KV connector, whose memory must not move"
+                )
+                yield Fault(path, reason, "remove that setting", _severity(service))
+
+
+def the_port_variable_is_a_number(service: Service) -> Iterator[Fault]:
+    for path, entry in service.env_entries():
+        if entry.name == "VLLM_PORT" and "://" in entry.value:
+            yield Fault(path, "VLLM_PORT holds an address, and vLLM needs a number", "remove it")
+
+
+RULES: Final[tuple[Rule, ...]] = (
+    multi_step_does_not_speculate,
+    early_multi_step_is_not_chunked,
+    chunked_multi_step_has_no_pipeline,
+    chunked_multi_step_holds_whole_prompts,
+    chunked_multi_step_caches_no_prefix,
+    speculation_with_adapters_fits_a_step,
+    the_host_holds_every_loaded_adapter,
+    long_prompts_can_occur,
+    flags_have_their_companions,
+    connectors_keep_their_memory,
+    the_port_variable_is_a_number,
+)

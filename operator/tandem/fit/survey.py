@@ -1,0 +1,83 @@
+"""Reads each service's model once, and judges every pool against it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tandem.api.faults import Fault, warning
+from tandem.api.names import Role
+from tandem.api.service import Service
+from tandem.api.units import amount
+from tandem.engines.catalog import ENGINES
+from tandem.fit import gpus, memory, sources
+from tandem.fit.memory import PoolFit, Problem
+from tandem.fit.model import Unusable, shape
+from tandem.fit.sources import Checkpoint, Folder, Hub, Unavailable
+
+_URI = "spec.model.uri"
+
+
+@dataclass
+class Survey:
+    gpu_memory: int | None = None
+    model_dir: Path | None = None
+    _read: dict[object, Checkpoint | Unavailable] = field(default_factory=dict)
+
+    def of(self, service: Service) -> tuple[list[PoolFit], list[Fault]]:
+        pools, faults = [], []
+        try:
+            for role in service.roles:
+                sizing = ENGINES[service.spec.engine.type].sizing(service, role)
+                model = self._checkpoint(service, sizing.gguf)
+                on_cpu, available = service.vendor(role) == "none", self._memory(service, role)
+                figures = shape(model.config, sizing.overrides)
+                problem = Problem(role, figures, model.file_bytes, sizing, available, on_cpu)
+                pools.append(memory.estimate(problem))
+                faults += memory.faults(problem)
+                if available is None and not on_cpu:
+                    reason = "does not say how much memory a GPU has, so the size was not checked"
+                    fix = "name the product, or pass --gpu-memory"
+                    faults.append(warning(service.gpu_path(role, "product"), reason, fix))
+                if not model.file_bytes:
+                    reason = "no weight files were found, so their size is estimated from config.json"
+                    faults.append(warning(_URI, reason, "check that the model has safetensors files"))
+        except Unavailable as error:
+            return [], [Fault(_URI, f"the fit was not checked: {error.reason}", error.fix)]
+        except Unusable as error:
+            reason = f"the fit was not checked: the model's description is not understood, as {error}"
+            return [], [warning(_URI, reason, "work out its size by hand")]
+        return pools, list(dict.fromkeys(faults))
+
+    def _memory(self, service: Service, role: Role) -> int | None:
+        if service.vendor(role) == "none":
+            limit = service.pool(role).resources.limits.get("memory")
+            return None if limit is None else int(amount(limit))
+        gpu = service.gpu(role)
+        return self.gpu_memory or gpus.memory(gpu.product, gpu.resource)
+
+    def _checkpoint(self, service: Service, gguf: bool) -> Checkpoint:
+        key = repository, file = self._place(service)
+        if (key, gguf) not in self._read:
+            try:
+                found = (
+                    sources.read_gguf_model(repository, file)
+                    if gguf
+                    else sources.read_folder_model(repository)
+                )
+                self._read[key, gguf] = found
+            except Unavailable as error:
+                self._read[key, gguf] = error
+        if isinstance(result := self._read[key, gguf], Unavailable):
+            raise result
+        return result
+
+    def _place(self, service: Service) -> tuple[Folder | Hub, str | None]:
+        source, model = service.source, service.spec.model
+        if source.hub and not self.model_dir:
+            return Hub(source.location, model.revision or "main", model.mirror), model.file
+        if source.claim and not self.model_dir:
+            fix = "pass --model-dir with a copy of the model's folder"
+            raise Unavailable("a pvc:// model cannot be read from here", fix)
+        path, file = Path(source.location), model.file
+        if path.suffix == ".gguf" and not source.hub:
+            path, file = path.parent, path.name
+        return Folder(self.model_dir or path), file
