@@ -1283,7 +1283,7 @@ spec:
                 items:
                   properties:
                     type:
-                      description: Available, Ready, Reconciling, Stalled or KVTransfer.
+                      description: Available, Ready, Reconciling, Stalled, KVTransfer or KVOffload.
                       type: string
                     status:
                       description: Whether it holds.

@@ -46,6 +46,16 @@ class Pair(Struct, rename="camel", frozen=True):
     seconds: float = 0.0
 
 
+class Node(Struct, rename="camel", frozen=True):
+    """A pod's place in a replica on several nodes."""
+
+    replica: str = ""
+    rank: int = 0  # 0 is the leader
+    run: str = ""  # new for each start of the engine's container; empty before the first
+    follows: str = ""  # the leader's run that a worker's is tied to
+    over: bool = False  # this run is about to end
+
+
 class MemberState(Struct, rename="camel", frozen=True):
     """A sidecar's `/state`."""
 
@@ -68,6 +78,7 @@ class MemberState(Struct, rename="camel", frozen=True):
     queued_tokens: int = 0  # an estimate of the prompt tokens that a prefill engine has yet to compute
     offloaded_bytes: int = 0  # stored in the offload tier during this run
     pairs: tuple[Pair, ...] = ()
+    node: Node = field(default_factory=Node)
 
 
 class MemberView(Struct, rename="camel", frozen=True):

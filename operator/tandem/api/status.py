@@ -24,7 +24,7 @@ class PoolStatus(Model):
 
 class Condition(Model):
     type: str
-    """Available, Ready, Reconciling, Stalled or KVTransfer."""
+    """Available, Ready, Reconciling, Stalled, KVTransfer or KVOffload."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str | None = None

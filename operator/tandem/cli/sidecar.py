@@ -6,7 +6,9 @@ from pathlib import Path
 from tandem.cli import dataplane
 from tandem.cli.dataplane import count, duration, timeout
 from tandem.engines import wire
+from tandem.proxy.proxy import Options, Proxy
 from tandem.proxy.sidecar.app import PodOptions, Sidecar
+from tandem.proxy.sidecar.group import Leader, Place, Worker
 from tandem.state import ENGINE_PORT, PoolSettings
 
 
@@ -36,6 +38,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="shared with the engine, for the restart and drain markers",
     )
+    add("--nodes", type=count, default=1, metavar="N", help="the pods of this replica")
+    add("--node-rank", type=count, default=0, metavar="N", help="this pod's number among them; 0 leads")
+    add("--replica", default="", metavar="NAME", help="what those pods have in common")
+    add(
+        "--group",
+        type=lambda text: tuple(map(dataplane.peer, text.split(","))),
+        default=(),
+        metavar="NAME|HOST:PORT,...",
+        help="their sidecars, as DNS names or addresses",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -51,4 +63,15 @@ def run(args: argparse.Namespace) -> int:
         max_sequences=args.max_sequences,
         run_dir=args.run_dir,
     )
-    return dataplane.run(lambda: Sidecar(dataplane.options(args, **{args.role: queue}), pod))
+    return dataplane.run(lambda: _build(args, dataplane.options(args, **{args.role: queue}), pod))
+
+
+def _build(args: argparse.Namespace, options: Options, pod: PodOptions) -> Proxy:
+    if args.node_rank >= args.nodes:
+        raise ValueError(f"--node-rank {args.node_rank} must be below --nodes {args.nodes}")
+    if args.nodes == 1:
+        return Sidecar(options, pod)
+    if not (args.replica and args.group and args.run_dir):
+        raise ValueError("--nodes above 1 needs --replica, --group and --run-dir")
+    place = Place(args.replica, args.nodes, args.node_rank, args.group, args.run_dir)
+    return (Worker if place.rank else Leader)(options, pod, place)

@@ -12,6 +12,7 @@ from tandem.cli.table import printable, table
 from tandem.controller import remote
 from tandem.controller.cluster import ClusterError
 from tandem.plan.objects import Object, is_ready, label, name_of, role_of
+from tandem.plan.replicas import leaders
 from tandem.plan.transfer import size
 from tandem.state import Pair, Verdict
 
@@ -57,7 +58,7 @@ async def _run(args: argparse.Namespace) -> list[Object]:
 
 
 def _chosen(pods: Sequence[Object], role: str, name: str | None, service: str) -> list[Object]:
-    ready = [pod for pod in pods if role_of(pod) == role and is_ready(pod)]
+    ready = [pod for pod in leaders(pods) if role_of(pod) == role and is_ready(pod)]
     if not ready:
         raise CannotVerify(f"no {role} pod is ready; `tandem status {service}` says why")
     if chosen := [pod for pod in ready if name in (None, name_of(pod))]:

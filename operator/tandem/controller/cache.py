@@ -117,6 +117,9 @@ class Watch:
                 current = current and error.status in (0, 429)
                 delay = min(delay * 2 or 0.25, LONGEST_RETRY)
                 level = logging.DEBUG if error.status == 410 else logging.WARNING
+                if error.status == 404 and self._kind.optional:  # not installed, though it may be later
+                    level = logging.DEBUG
+                    self.synced.set()
                 log.log(level, "watching %s: %s; next try in %g s", self._kind.plural, error, delay)
             await asyncio.sleep((delay or 0.1) * random.uniform(0.5, 1))
 

@@ -10,6 +10,7 @@ class Kind:
     api_version: str
     name: str
     plural: str
+    optional: bool = False  # another project's, which a cluster may lack
 
     def path(self, namespace: str | None = None, name: str | None = None) -> str:
         parts = ["/apis" if "/" in self.api_version else "/api", self.api_version]
@@ -34,5 +35,7 @@ CHILDREN: Final = {
         Kind("v1", "Service", "services"),
         Kind("apps/v1", "ControllerRevision", "controllerrevisions"),
         Kind("apps/v1", "Deployment", "deployments"),
+        Kind("scheduling.volcano.sh/v1beta1", "PodGroup", "podgroups", optional=True),
+        Kind("apps/v1", "StatefulSet", "statefulsets"),
     )
 }

@@ -17,8 +17,10 @@ from tandem.plan import obstacles
 from tandem.plan.children import Plan, Write, makes_room, plan_children
 from tandem.plan.finding import Finding
 from tandem.plan.objects import Key, Object, is_deleting, is_ready, key_of, name_of, owns, role_of, status_of
+from tandem.plan.replicas import WORKLOADS
 from tandem.plan.status import Event, Observation, next_status
 from tandem.plan.warnings import spec_warnings
+from tandem.render import gangs
 from tandem.render.check import check
 from tandem.render.image import TandemImage
 from tandem.render.pool import UnknownFormat
@@ -101,6 +103,11 @@ class Reconciler:
             outcome.obstacles += [obstacles.name_taken(raw, obj) for obj in (*strangers, *leaving)]
             outcome.look_again = True
             plan = plan.repairs_only()
+        gang = service.spec.scheduling.gang
+        if gang in gangs.APIS and await self._cluster.get(f"/apis/{gangs.APIS[gang]}") is None:
+            outcome.obstacles.append(obstacles.missing_integration(gang, gangs.APIS[gang]))
+            outcome.look_again = True
+            plan = plan.repairs_only()
         if not plan.is_empty:
             await self._carry_out(raw, plan, outcome, runs=bool(children))
 
@@ -114,7 +121,7 @@ class Reconciler:
             # The API server alone can check a podTemplate, and half of a change must not reach what runs.
             for write in writes:
                 kind = write.wanted["kind"]
-                if not write.is_repair and (kind == "Deployment" or (runs and kind == "Service")):
+                if not write.is_repair and (kind in WORKLOADS or (runs and kind == "Service")):
                     await self._writer.rehearse(write)
             for child in plan.discard:
                 await self._writer.delete(child)
@@ -152,7 +159,7 @@ class Reconciler:
         }
         self._poller.follow(key, raw["metadata"]["uid"], routers)
         frozen = outcome.plan.frozen if outcome.plan else {}
-        deployments = [child for child in self._world.children(raw) if child["kind"] == "Deployment"]
+        deployments = self._world.workloads(raw)
         seen = Observation(
             raw=raw,
             service=service,

@@ -9,9 +9,11 @@ from tandem.controller.cluster import Cluster
 from tandem.controller.kinds import CHILDREN, EVENT, POD
 from tandem.plan.diagnosis import SETUP_EVENTS
 from tandem.plan.objects import Key, Object, controller_of, key_of, label, owns, unfinished
+from tandem.plan.replicas import WORKLOADS, with_refusal
 
 _OURS: Final = {"labelSelector": names.MANAGED}
 _POD_WARNINGS: Final = {"fieldSelector": "involvedObject.kind=Pod,type=Warning"}
+_GROUP_REFUSALS: Final = {"fieldSelector": "involvedObject.kind=StatefulSet,reason=FailedCreate"}
 _POD_METADATA: Final = ("name", "namespace", "uid", "resourceVersion", "labels", "deletionTimestamp")
 
 
@@ -22,12 +24,14 @@ class World:
         self.stores = {kind: Store(_service_of_child, changed) for kind in CHILDREN}
         self._pods = Store(_service_of_pod, changed)
         self._events = Store(_pod_of_event, self._pod_was_warned)
+        self._refusals = Store(_subject_of_event, self._group_was_refused)
         self.watches = [
             Watch(cluster, kind, namespace, _OURS, self.stores[name]) for name, kind in CHILDREN.items()
         ]
         self.watches += [
             Watch(cluster, POD, namespace, _OURS, self._pods, _trimmed_pod),
             Watch(cluster, EVENT, namespace, _POD_WARNINGS, self._events, _trimmed_event),
+            Watch(cluster, EVENT, namespace, _GROUP_REFUSALS, self._refusals, _trimmed_event),
         ]
 
     def remember(self, service: Object) -> None:
@@ -52,6 +56,15 @@ class World:
     def events(self, pods: list[Object]) -> list[Object]:
         return [event for pod in pods for event in self._events.of(key_of(pod))]
 
+    def workloads(self, service: Object) -> list[Object]:
+        found = (child for child in self.children(service) if child["kind"] in WORKLOADS)
+        return [with_refusal(child, self._refusals.of(key_of(child))) for child in found]
+
+    def _group_was_refused(self, group: Key) -> None:
+        for event in self._refusals.of(group):
+            if service := self.stores["StatefulSet"].home(event["involvedObject"].get("uid", "")):
+                self._changed(service)
+
     def _pod_was_warned(self, pod: Key) -> None:
         for event in self._events.of(pod):
             if service := self._pods.home(event["involvedObject"].get("uid", "")):
@@ -71,8 +84,10 @@ def _service_of_child(child: Object) -> Key | None:
 
 
 def _pod_of_event(event: Object) -> Key | None:
-    if event["reason"] not in SETUP_EVENTS:
-        return None
+    return _subject_of_event(event) if event["reason"] in SETUP_EVENTS else None
+
+
+def _subject_of_event(event: Object) -> Key:
     return Key(event["metadata"]["namespace"], event["involvedObject"].get("name", ""))
 
 

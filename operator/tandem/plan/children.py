@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 from tandem.api import names
 from tandem.api.service import Service
-from tandem.plan import drift
+from tandem.plan import drift, replicas
 from tandem.plan.objects import (
     Object,
     identity,
     is_deleting,
-    is_ready,
     revision_of,
     role_of,
     status_of,
@@ -19,7 +18,7 @@ from tandem.plan.objects import (
 from tandem.plan.revision import revision
 from tandem.plan.rollout import Count, PoolRevision, next_step
 from tandem.render.image import TandemImage
-from tandem.render.pool import controller_revision, freeze, workloads
+from tandem.render.pool import controller_revision, freeze, pod_template, with_pod_template, workloads
 from tandem.render.shared import shared
 
 
@@ -55,11 +54,6 @@ def plan_children(
 ) -> Plan:
     live = {identity(child): child for child in children}
     revisions = {_pool_revision(child): child for child in children if child["kind"] == "ControllerRevision"}
-    deployments = {
-        _pool_revision(child): child
-        for child in children
-        if child["kind"] == "Deployment" and role_of(child) in names.ROLES
-    }
     with_pods = {_pool_revision(pod) for pod in pods}
     in_use = with_pods | _last_good(raw, service)
     frozen = {pool: child["data"] for pool, child in revisions.items() if pool in in_use}
@@ -78,24 +72,20 @@ def plan_children(
         frozen[pool] = _as_stored(freeze(service, role, image))
         if stored and drift.outdated(drift.stamped(controller_revision(frozen[pool]), raw), stored):
             discard.append(live.pop(identity(stored)))
-        if pool in with_pods and (running := live.get(("Deployment", name))):
+        running = live.get(("Deployment", name)) or live.get(("StatefulSet", names.replica(name, 0)))
+        if pool in with_pods and running:
             frozen[pool] = _refrozen(frozen[pool], running)
 
-    counts = {
-        pool: Count(
-            deployment["spec"].get("replicas", 1),
-            sum(is_ready(pod) for pod in pods if _pool_revision(pod) == pool),
-        )
-        for pool, deployment in deployments.items()
-    }
+    ready = replicas.ready(pods)
+    counts = {PoolRevision(*key): Count(n, ready[key]) for key, n in replicas.asked_for(children).items()}
     step = next_step(target, counts)
 
     # A pool's Service outlives the pool for as long as its pods drain.
     roles = tuple(role for role in names.ROLES if role in service.roles or role in map(role_of, pods))
     wanted = shared(service, image, roles)
-    for pool, replicas in step.items():
-        wanted += [controller_revision(frozen[pool]), *workloads(frozen[pool], replicas)]
-    wanted = [drift.stamped(child, raw) for child in wanted]
+    for pool, count in step.items():
+        wanted += [controller_revision(frozen[pool]), *workloads(frozen[pool], count)]
+    wanted = [drift.stamped(child, raw) for child in replicas.paced(wanted, children, pods)]
 
     kept = {identity(child) for child in wanted}
     kept |= {identity(child) for pool, child in revisions.items() if pool in in_use}
@@ -139,11 +129,10 @@ def _as_stored(data: Object) -> Object:
 def _refrozen(fresh: Object, running: Object) -> Object:
     """Someone deleted the revision of running pods. Today's rendering would restart them, so take theirs."""
     template = running["spec"]["template"]
-    planned = fresh["deployment"]["spec"]["template"]["spec"]
+    planned = pod_template(fresh)["spec"]
     grace = template["spec"]["terminationGracePeriodSeconds"] - planned["terminationGracePeriodSeconds"]
     images = {entry["name"]: entry["image"] for entry in template["spec"].get("initContainers") or ()}
-    return fresh | {
-        "deployment": fresh["deployment"] | {"spec": fresh["deployment"]["spec"] | {"template": template}},
+    return with_pod_template(fresh, template) | {
         "sidecarImage": images.get(names.SIDECAR, fresh["sidecarImage"]),
         "drainTimeout": fresh["drainTimeout"] + grace,
     }

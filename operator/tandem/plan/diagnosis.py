@@ -9,6 +9,7 @@ from tandem.api import names
 from tandem.plan.exits import exit_finding, last_exit
 from tandem.plan.finding import Finding, Level
 from tandem.plan.objects import Object, condition, is_ready, name_of, role_of, status_of, title
+from tandem.plan.replicas import is_worker
 from tandem.plan.sight import Sight
 from tandem.state import Phase
 
@@ -40,7 +41,7 @@ def diagnose_pod(pod: Object, events: Sequence[Object], sight: Sight, room_soon:
     if member and member.phase == Phase.STALLED and sight.is_reachable(name):
         headline = f"{name}: engine stalled and is out of rotation"
         return Finding(Level.TROUBLE, "EngineStalled", headline, member.detail, restless=True)
-    if is_ready(pod) and (role_of(pod) == names.ROUTER or sight.all_use(name)):
+    if is_ready(pod) and (role_of(pod) == names.ROUTER or is_worker(pod) or sight.all_use(name)):
         return None
     if found := _unscheduled(pod, room_soon) or _unstarted(pod) or _held_up(pod, events):
         return found

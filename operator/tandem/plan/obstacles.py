@@ -5,6 +5,7 @@ from tandem.api.faults import Fault
 from tandem.plan.children import Plan, Write
 from tandem.plan.finding import Finding, Level
 from tandem.plan.objects import Object, controller_of, is_deleting, name_of, role_of, title
+from tandem.plan.replicas import WORKLOADS
 from tandem.plan.status import Event
 
 
@@ -15,6 +16,11 @@ def invalid(fault: Fault) -> Finding:
 def unreadable(cause: str) -> Finding:
     fix = f"upgrade the operator, or give the annotation {names.RESTART_ANNOTATION} a new value"
     return Finding(Level.STUCK, "UnknownRevision", "a later release froze this revision", cause, fix)
+
+
+def missing_integration(gang: str, api: str) -> Finding:
+    headline = f"spec.scheduling.gang: {gang.capitalize()} is not installed: the cluster has no API {api}"
+    return Finding(Level.STUCK, "MissingIntegration", headline, fix="install it, or remove spec.scheduling")
 
 
 def paused(plan: Plan) -> Finding:
@@ -41,7 +47,7 @@ def refused(write: Write, status: int, message: str) -> Finding | None:
         if "uid mismatch" in message or "metadata.uid" in message:  # deleted since it was read
             return None
         path = "spec"
-        if write.wanted["kind"] == "Deployment":
+        if write.wanted["kind"] in WORKLOADS:
             role = role_of(write.wanted)
             path = f"spec.{role}.podTemplate"
             path += "" if role == names.ROUTER else f" (or spec.podTemplate, or spec.{role})"

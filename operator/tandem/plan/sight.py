@@ -42,6 +42,7 @@ def without_load(router: RouterState) -> RouterState:
                 detail=view.state.detail,
                 restarts=view.state.restarts,
                 restart_cause=view.state.restart_cause,
+                offloaded_bytes=min(view.state.offloaded_bytes, 1),
                 pairs=view.state.pairs,
             ),
         )

@@ -14,12 +14,15 @@ from tandem.plan.objects import (
     condition,
     is_deleting,
     is_ready,
+    label,
     name_of,
     revision_of,
     role_of,
     status_of,
     title,
 )
+from tandem.plan.offload import judge_offload
+from tandem.plan.replicas import leaders
 from tandem.plan.sight import Sight
 from tandem.plan.transfer import Transfer, judge_transfer
 
@@ -54,6 +57,7 @@ def next_status(seen: Observation, now: str) -> tuple[Object, list[Event]]:
     generation = seen.raw["metadata"]["generation"]
     pods = [pod for pod in seen.pods if not is_deleting(pod)]
     ailments = {name_of(pod): diagnose_pod(pod, seen.pod_events, seen.sight, seen.room_soon) for pod in pods}
+    every_pod, pods = pods, leaders(pods)  # from here on, a group counts as one
     well = [pod for pod in pods if ailments[name_of(pod)] is None]
 
     transfer = None
@@ -71,7 +75,7 @@ def next_status(seen: Observation, now: str) -> tuple[Object, list[Event]]:
         key=lambda finding: finding.level,
     )
     warnings = [*seen.warnings]
-    for pod in pods:
+    for pod in every_pod:
         warnings += _history(pod, seen, is_well=ailments[name_of(pod)] is None)
     del warnings[MOST_WARNINGS:]
 
@@ -162,6 +166,8 @@ def _pool_status(
         "targetRevision": target,
         "selector": names.selector(name_of(seen.raw), role),
     }
+    if any(label(pod, names.REPLICA_LABEL) for pod in own):  # an HPA counts these pods as replicas
+        pool["selector"] = f"{pool['selector']},{names.RANK_LABEL}=0"
     return {key: value for key, value in pool.items() if value is not None}
 
 
@@ -189,6 +195,8 @@ def _conditions(
             yield "Reconciling", "True", findings
     if transfer:
         yield "KVTransfer", transfer.status, transfer.findings
+    if offload := judge_offload(seen.raw, seen.service, pods, seen.sight):
+        yield "KVOffload", *offload
 
 
 def _message(findings: Sequence[Finding], earlier: Sequence[str]) -> str:

@@ -19,6 +19,11 @@ def labels(scheduling: Scheduling) -> dict[str, str]:
     return {KUEUE_QUEUE: scheduling.queue} if scheduling.gang == "kueue" and scheduling.queue else {}
 
 
+def places_whole(child: Object) -> bool:
+    """Whether this child of a replica hands all of its pods to a gang scheduler."""
+    return child["kind"] == "PodGroup" or KUEUE_QUEUE in child["metadata"].get("labels", {})
+
+
 def pod_patch(scheduling: Scheduling) -> Object:
     if scheduling.gang != "volcano":
         return {"metadata": {"labels": labels(scheduling)}}

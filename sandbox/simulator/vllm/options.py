@@ -60,7 +60,7 @@ class Options:
 def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Options:
     version = environ.get("SIMULATOR_VLLM_VERSION", "0.33.0")
     parser = _parser(version)
-    args = parser.parse_args([_spelling(word) for word in argv])
+    args = parser.parse_args([_spelling(word) for word in (*argv, *_from_config(argv))])
     model = args.model_tag or args.model
     if not model:
         parser.error("the following arguments are required: model_tag")
@@ -145,6 +145,14 @@ def _parser(version: str) -> argparse.ArgumentParser:
     for flag in sorted((flags | set(understood)) - {"--tensor-parallel-size"}):
         parser.add_argument(flag, **understood.get(flag, {"nargs": "*"}))
     return parser
+
+
+def _from_config(argv: Sequence[str]) -> list[str]:
+    """The switches that a `--config` file turns on. Its other settings are not read."""
+    if "--config" not in argv[:-1]:
+        return []
+    lines = Path(argv[argv.index("--config") + 1]).read_text().splitlines()
+    return [f"--{line.removesuffix(': true')}" for line in lines if line.endswith(": true")]
 
 
 def _spelling(word: str) -> str:

@@ -58,6 +58,9 @@ class Health:
         if self.listening:
             self._begin_run(now)
 
+    def saw_start(self, now: float) -> None:
+        self._begin_run(now)
+
     def saw_kill(self, now: float) -> None:
         """The kubelet has begun the restart. Left in place, the marker would kill the next run too."""
         if self.marked and not self.listening:
@@ -113,11 +116,11 @@ class Health:
         if self.has_served:
             limit = max(settings.restart_after, settings.stall_timeout)
             if settings.restart_after and self.silence(now, settings) >= limit:
-                self._condemn(f"no progress for {limit:g}s", now)
+                self.condemn(f"no progress for {limit:g}s", now)
         elif now - self.began >= settings.startup_timeout:
-            self._condemn(f"no token within startupTimeout ({settings.startup_timeout:g}s)", now)
+            self.condemn(f"no token within startupTimeout ({settings.startup_timeout:g}s)", now)
 
-    def _condemn(self, cause: str, now: float) -> None:
+    def condemn(self, cause: str, now: float) -> None:
         self.condemned, self.marked = now, True
         self.restarts += 1
         self.restart_cause = f"{cause}: {self.error}" if self.error else cause
