@@ -13,6 +13,7 @@ from typing import Any
 import httpx
 
 from sandbox.engines import run_vllm
+from tests.support.run import or_skip
 from tests.support.simulator import Simulator, metric
 
 MODEL = "contract"
@@ -119,7 +120,8 @@ class Simulated(Engine):
 
 class Real(Engine):
     def _start(self):
-        self._vllm = self._stack.enter_context(run_vllm(*self._flags))
+        with or_skip():
+            self._vllm = self._stack.enter_context(run_vllm(*self._flags))
         return self._vllm.process, self._vllm.url
 
     def wait_until_up(self):
