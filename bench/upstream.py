@@ -141,7 +141,9 @@ class Engine(asyncio.Protocol):
 
 async def _listen(port: int, pacer: Pacer, *, prefill: bool) -> None:
     counts = Counter(requests=0, pulls=0)
-    member = MemberState(service=SERVICE, pod=f"engine-{port}", engine="vllm", boot="1", phase=Phase.READY)
+    member = MemberState(
+        service=SERVICE, pod=f"engine-{port}", engine="vllm", boot=str(port), phase=Phase.READY
+    )
     state = msgspec.json.encode(member)
     for each in (port, port + 1):
         await asyncio.get_running_loop().create_server(

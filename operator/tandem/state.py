@@ -78,6 +78,8 @@ class MemberState(Struct, rename="camel", frozen=True):
     queued_tokens: int = 0  # an estimate of the prompt tokens that a prefill engine has yet to compute
     offloaded_bytes: int = 0  # stored in the offload tier during this run
     pairs: tuple[Pair, ...] = ()
+    slots: int = 0  # how many requests the engine runs at once
+    prefixes: tuple[str, ...] = ()  # routers' opaque hashes of its latest prompts, for the other routers
     node: Node = field(default_factory=Node)
 
 

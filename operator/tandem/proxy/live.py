@@ -65,6 +65,8 @@ class Keys:
         if not keys:
             log.warning("there is no API key, so every request is refused")
         self._digests = [hashlib.blake2s(key).digest() for key in keys]
+        # Members publish hashes of prompts. Seeded so, they confirm no guess to someone without a key.
+        self.seed = int.from_bytes(min(self._digests, default=b"")[:8])
         self.header = b"authorization: Bearer %b\r\n" % keys[0] if keys else b""
 
     def admit(self, headers: Headers) -> bool:

@@ -58,7 +58,7 @@ class Member:
         return not self.reachable or self.state.phase == Phase.STALLED
 
     def view(self) -> MemberView:
-        return MemberView(self.address, self.reachable, self.state)
+        return MemberView(self.address, self.reachable, msgspec.structs.replace(self.state, prefixes=()))
 
 
 class Members:
@@ -68,10 +68,11 @@ class Members:
         service_uid: str,
         clock: AwakeClock,
         polls_a_second: float,
-        on_change: Callable[[], None],
+        on_change: Callable[[], None] = lambda: None,
+        on_prefixes: Callable[[MemberState, set[str]], None] | None = None,
     ) -> None:
         self._service_uid, self._clock, self._on_change = service_uid, clock, on_change
-        self._polls_a_second = polls_a_second
+        self._polls_a_second, self._on_prefixes = polls_a_second, on_prefixes
         self._listed: dict[tuple[str, int], set[str]] = {name: set() for name in names}
         self._aliases: dict[str, str] = {}
         self._resolving: asyncio.Task[None] | None = None
@@ -156,6 +157,8 @@ class Members:
         before = _routing_facts(member)
         member.polled, member.benched, member.reachable = True, False, state is not None
         if state:
+            if self._on_prefixes and state.prefixes != member.state.prefixes:
+                self._on_prefixes(state, set(state.prefixes).difference(member.state.prefixes))
             member.state, member.seen = state, self._clock.now()
             own = len(member.pool.calls)
             member.load = state.queued_tokens if state.role == "prefill" else max(state.inflight, own)

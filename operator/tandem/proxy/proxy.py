@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 import msgspec
 
@@ -27,13 +27,15 @@ from tandem.proxy.relay.server import Limits, Server
 from tandem.state import Settings
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 MEMBER_HEADER = b"x-tandem-member"
+PREFIX_HEADER = b"x-tandem-prefix"
 PREFILLER_HEADER = b"x-prefiller-host-port"
 PREFILLER_URL_HEADER = b"x-prefiller-url"
 # Answers are read here, so they must come uncompressed.
 NOT_FORWARDED = HOP_BY_HOP | {
-    b"accept-encoding", b"x-request-id", MEMBER_HEADER, PREFILLER_HEADER, PREFILLER_URL_HEADER,
+    b"accept-encoding", b"x-request-id", MEMBER_HEADER, PREFIX_HEADER, PREFILLER_HEADER, PREFILLER_URL_HEADER,
 }  # fmt: skip
 
 _HEALTH = b"/health"
@@ -217,9 +219,9 @@ class Proxy(ABC):
                 self._adopt_settings()
 
 
-def read_json(decode: Callable[[bytearray], T], body: bytearray) -> T:
+def read_json(decode: Callable[[*Ts], T], *arguments: *Ts) -> T:
     try:
-        return decode(body)
+        return decode(*arguments)
     except RecursionError:
         raise Refusal(400, "invalid_json", "The body is nested too deeply.") from None
     except (ValueError, msgspec.MsgspecError) as error:

@@ -20,26 +20,29 @@ def ask(router, messages):
 
 
 def test_a_conversation_stays_with_its_cache_whichever_router_takes_the_turn(rig):
-    pods, routers = [rig.pod() for _ in range(3)], [rig.router(), rig.router()]
+    pods = [rig.pod(None, "--max-sequences", "2", token_seconds=0.02) for _ in range(2)]
+    first, second = rig.router(), rig.router()
     rig.start()
-    for number in range(40):  # both routers learn that the system prompt is everyone's
-        ask(routers[number % 2], [SYSTEM, {"role": "user", "content": f"warm-up {number}"}])
-    assert all(pod.engine.requests(CHAT) for pod in pods)
-    for number in range(6):
-        messages, before = [SYSTEM], 0
-        for turn in range(4):
-            messages += [{"role": "user", "content": f"chat {number}, turn {turn}. " * 20}]
-            answer = ask(routers[turn % 2], messages)
-            assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] >= before - 32
-            before = answer["usage"]["prompt_tokens"]
-            messages += [{"role": "assistant", "content": answer["choices"][0]["message"]["content"]}]
-    assert routers[0].metric("tandem_router_prefix_hit_tokens_total") > 0
+    messages = [SYSTEM, {"role": "user", "content": "a long question " * 100}]
+    # With its system prompt's pod busy, the conversation begins where no hash would have put it.
+    with first.stream({"messages": [SYSTEM, {"role": "user", "content": "hi"}], "max_tokens": 60000}, CHAT):
+        busy = next(pod for pod in pods if pod.state()["inflight"])
+        before = ask(first, messages)["usage"]["prompt_tokens"]
+    until(lambda: not busy.state()["inflight"])
+    [other] = [pod for pod in pods if pod is not busy]
+    loads = {busy.address: 0, other.address: 1}
+    with other.stream({"prompt": "a", "max_tokens": 60000}):  # once a router sees this, it has seen the rest
+        until(lambda: {v["address"]: v["state"]["inflight"] for v in second.state()["members"]} == loads)
+    messages += [{"role": "assistant", "content": "yes"}, {"role": "user", "content": "and then?"}]
+    assert ask(second, messages)["usage"]["prompt_tokens_details"]["cached_tokens"] >= before - 32
+    assert len(busy.engine.requests(CHAT)) == 1
+    assert second.metric("tandem_router_prefix_hit_tokens_total") > 0
 
 
-@pytest.mark.parametrize(("policy", "most"), [("prefix", 13), ("leastLoad", 9)])
+@pytest.mark.parametrize(("policy", "most"), [("prefix", 14), ("leastLoad", 9)])
 def test_one_hot_prompt_cannot_swamp_a_pod(rig, policy, most):
     rig.configure(policy=policy)
-    pods, router = [rig.pod(token_seconds=0.05) for _ in range(3)], rig.router()
+    pods, router = [rig.pod(token_seconds=0.2) for _ in range(3)], rig.router()
     rig.start()
     for _ in range(24):
         rig.enter_context(router.stream({"prompt": "hot " * 200, "max_tokens": 60000}))

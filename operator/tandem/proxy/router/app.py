@@ -12,7 +12,7 @@ from tandem.proxy import prefiller
 from tandem.proxy.clock import TICK
 from tandem.proxy.members import Member, Members
 from tandem.proxy.metrics import StreamTimer
-from tandem.proxy.proxy import NOT_FORWARDED, PREFILLER_HEADER, Options, Proxy, read_json
+from tandem.proxy.proxy import NOT_FORWARDED, PREFILLER_HEADER, PREFIX_HEADER, Options, Proxy, read_json
 from tandem.proxy.relay.errors import REFUSAL_HEADER, Cause, Failure, Refusal
 from tandem.proxy.relay.exchange import Exchange
 from tandem.proxy.relay.headers import crossing
@@ -20,7 +20,7 @@ from tandem.proxy.router import retry
 from tandem.proxy.router.placement import Candidates, Placement
 from tandem.proxy.router.prefix import Prompt, read_prompt
 from tandem.proxy.router.table import Table
-from tandem.state import RouterState
+from tandem.state import MemberState, RouterState
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,7 @@ HOLD_SECONDS = 3.0  # with no usable member: long enough for a sidecar to restar
 MOST_HELD = 1024
 SETTLE_SECONDS = 3.0  # after SIGTERM, until the Service has stopped sending us connections
 _POLLS_A_SECOND = 80
-_DECODE_SLACK = 2
-_PREFILL_SLACK = 1024
+_LEAST_PREFILL_UNIT = 512  # tokens
 
 
 class Router(Proxy):
@@ -37,7 +36,7 @@ class Router(Proxy):
         routes = {path: route for name in wire.names() for path, route in wire.load(name).routes.items()}
         super().__init__("router", options, routes)
         self.members = Members(
-            options.members, options.service_uid, self.clock, _POLLS_A_SECOND, self._changed
+            options.members, options.service_uid, self.clock, _POLLS_A_SECOND, self._changed, self._learn
         )
         self._table: Table | None = None
         self.decode, self.prefill = Placement(), Placement()
@@ -63,6 +62,11 @@ class Router(Proxy):
 
     def _changed(self) -> None:
         self._table = None
+
+    def _learn(self, state: MemberState, summaries: set[str]) -> None:
+        index = (self.prefill if state.role == "prefill" else self.decode).index
+        for summary in summaries:
+            index.learn(summary, state.boot)
 
     @property
     def ready(self) -> bool:
@@ -107,11 +111,14 @@ class Router(Proxy):
                 call.abort(Failure(Cause.CLOSED, f"{member.state.pod or member.address} is unreachable"))
 
     async def serve(self, exchange: Exchange, route: Route) -> None:
-        prompt = read_json(read_prompt, exchange.body) if route.prompted else None
+        seed = self.keys.value.seed if self.keys else 0
+        prompt = read_json(read_prompt, exchange.body, seed) if route.prompted else None
         if named := prefiller.requested(exchange.headers):
             # Checked so that a mistake shows, but the choice stays ours.
             await prefiller.resolve(named, self.members, self.options.prefill_service, None)
         headers = b"%bx-request-id: %b\r\n" % (crossing(exchange.headers, NOT_FORWARDED), exchange.id)
+        if prompt and prompt.marks:
+            headers += b"%b: %b\r\n" % (PREFIX_HEADER, prompt.summary())
         self.inflight += 1
         self._since_tick += 1
         try:
@@ -190,7 +197,7 @@ class Router(Proxy):
         """The member, and how many of the prompt's tokens it is thought not to have."""
         if not (prompt and prompt.size):
             return self.decode.least_loaded(candidates), 0
-        member, cached = self._place(self.decode, candidates, prompt, _DECODE_SLACK)
+        member, cached = self._place(self.decode, candidates, prompt, 1)
         self.queried[()] += prompt.tokens
         self.hit[()] += cached
         return member, prompt.tokens - cached
@@ -200,16 +207,18 @@ class Router(Proxy):
         if not (candidates.members and prompt.size) or uncached < self.settings.min_prompt_tokens:
             self.dispatches["not_needed" if candidates.members else "none_usable",] += 1
             return b""
-        member, cached = self._place(self.prefill, candidates, prompt, max(prompt.tokens, _PREFILL_SLACK))
+        member, cached = self._place(
+            self.prefill, candidates, prompt, max(prompt.tokens, _LEAST_PREFILL_UNIT)
+        )
         member.load += max(prompt.tokens - cached, 1)
         self.dispatches["chosen",] += 1
         return b"%b: %b\r\n" % (PREFILLER_HEADER, member.address.encode())
 
     def _place(
-        self, pool: Placement, candidates: Candidates, prompt: Prompt, slack: int
+        self, pool: Placement, candidates: Candidates, prompt: Prompt, unit: int
     ) -> tuple[Member, int]:
         by_load = self.settings.policy == "leastLoad"
-        member = pool.least_loaded(candidates) if by_load else pool.by_prefix(candidates, prompt, slack)
+        member = pool.least_loaded(candidates) if by_load else pool.by_prefix(candidates, prompt, unit)
         cached = pool.index.matched(prompt, member.state.boot) * prompt.tokens // prompt.size
-        pool.index.record(prompt, member.state.boot)
+        pool.index.record(prompt.marks, member.state.boot)
         return member, cached

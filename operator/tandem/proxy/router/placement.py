@@ -1,16 +1,15 @@
 """Which member of a pool gets a request. No I/O."""
 
-import math
-from collections import Counter
 from collections.abc import Sequence
 from operator import attrgetter
 
 from tandem.proxy.members import Member
 from tandem.proxy.router.prefix import PrefixIndex, Prompt
 
-LOAD_FACTOR = 1.25  # a member may carry this much of the mean load, and some slack, for its cache's sake
-_SPREAD = 2.0  # a shared prefix gets this many times the members that its share of the traffic would fill
-_WINDOW = 2048
+LOAD_FACTOR = 1.25  # for its cache's sake a member may carry this much of the mean load, and some slack
+# In requests. Copying a shared prefix to one more member pays for itself; moving a conversation never does.
+_SLACK, _CONVERSATION_SLACK = 3, 8
+_LEAST_MATCH = 256  # bytes
 _MASK = (1 << 30) - 1
 
 _load = attrgetter("load")
@@ -22,7 +21,10 @@ class Candidates:
     def __init__(self, members: Sequence[Member]) -> None:
         self.members = list(members)
         self.by_boot = {member.state.boot: member for member in members}
-        self.salts = [member.salt for member in members]
+        # On an engine with few slots, a little more load already means a wait.
+        slots = min((member.state.slots for member in members if member.state.slots), default=1024)
+        self.slack = min(_SLACK, slots // 4)
+        self.conversation_slack = min(_CONVERSATION_SLACK, slots // 2)
 
     def without(self, tried: Sequence[Member]) -> "Candidates":
         return Candidates([member for member in self.members if member not in tried])
@@ -31,8 +33,7 @@ class Candidates:
 class Placement:
     def __init__(self) -> None:
         self.index = PrefixIndex()
-        self._roots: Counter[int] = Counter()
-        self._requests = self._turn = 0
+        self._turn = 0
 
     def least_loaded(self, candidates: Candidates) -> Member:
         # Ties go round, or light traffic would all land on the first member.
@@ -43,67 +44,35 @@ class Placement:
             return members[start]
         return min(members[start:] + members[:start], key=_load)
 
-    def by_prefix(self, candidates: Candidates, prompt: Prompt, slack: int) -> Member:
+    def by_prefix(self, candidates: Candidates, prompt: Prompt, unit: int = 1) -> Member:
+        """Whoever under the load cap has most of the prompt. `unit` is the load that one request makes."""
         members = candidates.members
         if len(members) == 1:
             return members[0]
-        share = self._share(prompt.root)
-        holder = self._holder(candidates, prompt, slack)
-        return holder or self._home(candidates, prompt, share, slack)
-
-    def _holder(self, candidates: Candidates, prompt: Prompt, slack: int) -> Member | None:
-        """Whoever has most of this conversation. The part that all share says nothing: see `_home`."""
-        worthwhile = min(prompt.anchor_end, prompt.shared_end + prompt.size // 4)
-        cap = 0.0
+        worthwhile = min(prompt.first_turn_end, max(_LEAST_MATCH, prompt.size // 8))
+        holders, by_boot, fair = self.index.holders, candidates.by_boot, -1.0
         for mark, end in zip(reversed(prompt.marks), reversed(prompt.ends), strict=True):
             if end < worthwhile:
                 break
             best = None
-            for boot in self.index.holders(mark):
-                member = candidates.by_boot.get(boot)
+            for boot in holders(mark):
+                member = by_boot.get(boot)
                 if member and (best is None or member.load < best.load):
                     best = member
-            if best and (best.load <= slack or best.load <= (cap := cap or _cap(candidates, slack))):
+            if best is None:
+                continue
+            continued = prompt.first_turn_end <= end < prompt.size
+            excess = best.load - unit * (candidates.conversation_slack if continued else candidates.slack)
+            if excess > 0 and fair < 0:
+                fair = LOAD_FACTOR * sum([member.load for member in members]) / len(members)
+            if excess <= 0 or excess <= fair:
                 return best
-        return None
-
-    def _home(self, candidates: Candidates, prompt: Prompt, share: float, slack: int) -> Member:
-        """By rendezvous hash, so routers agree: the root picks a few members, and the anchor one."""
-        members = candidates.members
-        width = math.ceil(share * len(members) * _SPREAD)
-        key = prompt.root & _MASK | 1
-        if width <= 1:
-            scores = [salt * key & _MASK for salt in candidates.salts]
-            home = members[scores.index(max(scores))]
-        else:
-            few = members if width >= len(members) else _ranked(members, prompt.root)[:width]
-            home = _first(few, prompt.anchor)
-        if home.load <= slack or home.load <= (cap := _cap(candidates, slack)):
-            return home
-        free = [member for member in members if member.load <= cap]
-        return _first(_ranked(free, prompt.root)[: max(width - 1, 1)], prompt.anchor)
-
-    def _share(self, root: int) -> float:
-        """This root's share of recent requests. Routers see alike, since a Service deals at random."""
-        if self._requests >= _WINDOW:
-            self._roots = Counter({key: count // 2 for key, count in self._roots.items() if count > 1})
-            self._requests //= 2
-        self._requests += 1
-        self._roots[root] = count = self._roots[root] + 1
-        return (count - 1) / (self._requests + 16)
+        return _rendezvous(members, prompt.root if prompt.root_end >= _LEAST_MATCH else prompt.first_turn)
 
 
-def _cap(candidates: Candidates, slack: int) -> float:
-    members = candidates.members
-    return LOAD_FACTOR * sum([member.load for member in members]) / len(members) + slack
-
-
-def _ranked(members: Sequence[Member], key: int) -> list[Member]:
-    key = key & _MASK | 1
-    return sorted(members, key=lambda member: member.salt * key & _MASK, reverse=True)
-
-
-def _first(members: Sequence[Member], key: int) -> Member:
-    key = key >> 32 & _MASK | 1
-    scores = [member.salt * key & _MASK for member in members]
+def _rendezvous(members: list[Member], mark: int) -> Member:
+    """A prompt that nobody has can go anywhere, so it goes to a lightly loaded one that routers agree on."""
+    loads = [member.load for member in members]
+    cap, key = (min(loads) + sum(loads) / len(loads)) / 2, mark & _MASK | 1
+    scores = [member.salt * key & _MASK if member.load <= cap else -1 for member in members]
     return members[scores.index(max(scores))]

@@ -3,7 +3,11 @@
 Hashes cover the JSON as the client wrote it. That needs no tokenizer, and one client writes alike each time.
 """
 
+import struct
+from binascii import hexlify
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -11,10 +15,12 @@ from msgspec import Raw
 from xxhash import xxh3_64_intdigest as digest
 
 BYTES_A_TOKEN = 4
-_SMALLEST_STEP = 256
+_STARTS = [0, 256, 512, *(int(1024 * 1.25**n) for n in range(72))]
+_STEPS = [slice(*edges) for edges in pairwise(_STARTS)]
 _LATEST_MESSAGES = 24
 _MOST_HOLDERS = 8
 _ABSENT = Raw()
+_SUMMARY = struct.Struct(">4Q")
 
 
 class _Request(msgspec.Struct, gc=False):
@@ -42,56 +48,61 @@ _read_message = msgspec.json.Decoder(_Message).decode
 class Prompt:
     """`marks[i]` is the hash of the first `ends[i]` bytes."""
 
-    __slots__ = ("anchor", "anchor_end", "ends", "marks", "root", "shared_end", "size", "state", "tokens")
+    __slots__ = (
+        "ends",
+        "first_turn",
+        "first_turn_end",
+        "marks",
+        "root",
+        "root_end",
+        "size",
+        "state",
+        "tokens",
+    )
 
     def __init__(self, seed: int) -> None:
         self.marks: list[int] = []
         self.ends: list[int] = []
-        self.state = seed
-        self.size = self.tokens = 0
-        # Many conversations begin with the same tools and system prompt: `root` stands for that part,
-        # and `anchor` for one conversation, by its first turn.
-        self.root = self.anchor = seed
-        self.shared_end = self.anchor_end = 0
+        # `root` marks what many conversations begin with: tools and system prompt, or else the first bytes.
+        self.state = self.root = self.first_turn = seed
+        self.size = self.tokens = self.root_end = self.first_turn_end = 0
 
-    def add(self, part: Raw) -> None:
-        self.state = digest(part, self.state)
-        self.size += len(part)
-        self.marks.append(self.state)
-        self.ends.append(self.size)
+    def summary(self) -> bytes:
+        """Enough marks for another router to find the prompt, and whatever continues it."""
+        marks = self.marks
+        return hexlify(_SUMMARY.pack(self.root, marks[len(marks) // 2], marks[-2:][0], marks[-1]))
+
+    def add(self, parts: Sequence[Raw | memoryview]) -> None:
+        state, size, marks, ends = self.state, self.size, self.marks, self.ends
+        for part in parts:
+            state = digest(part, state)
+            size += len(part)
+            marks.append(state)
+            ends.append(size)
+        self.state, self.size = state, size
 
     def add_in_steps(self, part: Raw) -> None:
         """For text that may differ anywhere. The steps grow, so that a long prompt costs few hashes."""
-        view, start, state = memoryview(part), 0, self.state
-        size = len(view)
-        while start < size:
-            end = start + max(_SMALLEST_STEP, start >> 2)
-            state = digest(view[start:end], state)
-            start = min(end, size)
-            self.marks.append(state)
-            self.ends.append(self.size + start)
-        self.state = state
-        self.size += size
+        view = memoryview(part)
+        self.add([view[step] for step in _STEPS[: bisect_left(_STARTS, len(view))]])
 
 
-def read_prompt(body: bytearray) -> Prompt:
+def read_prompt(body: bytearray, seed: int = 0) -> Prompt:
     request = _read_request(body)
     # An adapter is chosen by the model's name, or by `lora`, and has a cache of its own. So has each salt.
-    prompt = Prompt(digest(request.lora, digest(request.cache_salt, digest(request.model))))
-    for part in (request.tools, request.system, request.instructions):
-        if part:
-            prompt.add(part)
+    prompt = Prompt(digest(request.lora, digest(request.cache_salt, digest(request.model, seed))))
+    if request.tools or request.system or request.instructions:
+        prompt.add([part for part in (request.tools, request.system, request.instructions) if part])
     turns = _turns(request)
     while turns and len(prompt.marks) < _LATEST_MESSAGES and _is_instruction(turns[0]):
         prompt.add_in_steps(turns.pop(0))
-    prompt.root, prompt.shared_end = prompt.state, prompt.size
+    prompt.root, prompt.root_end = prompt.state, prompt.size
     prompt.add_in_steps(turns[0] if turns else request.prompt or request.input)
-    prompt.anchor, prompt.anchor_end = prompt.state, prompt.size
-    if prompt.marks and not prompt.shared_end:
-        prompt.root = prompt.marks[0]
+    prompt.first_turn, prompt.first_turn_end = prompt.state, prompt.size
+    if prompt.marks and not prompt.root_end:
+        prompt.root, prompt.root_end = prompt.marks[0], prompt.ends[0]
     kept = len(prompt.marks)
-    for turn in turns[1:]:
-        prompt.add(turn)
+    prompt.add(turns[1:])
     if len(turns) > _LATEST_MESSAGES:
         del prompt.marks[kept:-_LATEST_MESSAGES], prompt.ends[kept:-_LATEST_MESSAGES]
     prompt.tokens = _count_tokens(request.prompt) or prompt.size // BYTES_A_TOKEN
@@ -145,11 +156,19 @@ class PrefixIndex:
                 return end
         return 0
 
-    def record(self, prompt: Prompt, boot: str) -> None:
+    def learn(self, summary: str, boot: str) -> None:
+        """What a member says it has been sent, by whichever router."""
+        try:
+            marks = _SUMMARY.unpack(bytes.fromhex(summary))
+        except (ValueError, struct.error):
+            return
+        self.record(marks, boot)
+
+    def record(self, marks: Sequence[int], boot: str) -> None:
         if len(self._young) >= self._generation:
             self._old, self._young = self._young, {}
         young, alone = self._young, (boot,)
-        for mark in prompt.marks:
+        for mark in marks:
             holders = young.get(mark)
             if holders is None or boot not in holders:
                 holders = holders or self._old.get(mark, ())

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections import deque
 from collections.abc import Coroutine
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ from tandem.proxy import events, prefiller
 from tandem.proxy.live import CREDENTIALS
 from tandem.proxy.members import Member, Members, identity
 from tandem.proxy.metrics import Metrics, StreamTimer
-from tandem.proxy.proxy import MEMBER_HEADER, NOT_FORWARDED, Options, Proxy, read_json
+from tandem.proxy.proxy import MEMBER_HEADER, NOT_FORWARDED, PREFIX_HEADER, Options, Proxy, read_json
 from tandem.proxy.relay.client import Body, Call
 from tandem.proxy.relay.errors import Cause, Failure, Refusal
 from tandem.proxy.relay.exchange import Exchange
@@ -37,6 +38,8 @@ _DRAIN_BEGINS_WITHIN = 5.0  # the two preStop hooks start together, in either or
 _EXIT_WITHIN = 5.0
 _FRESH_METRICS_WITHIN = 2.0
 _BYTES_A_TOKEN = 4
+_PREFIXES_KEPT = 64
+_FOR_PREFILL = (*CREDENTIALS, PREFIX_HEADER)
 _NOT_FOR_THE_ENGINE = NOT_FORWARDED | set(CREDENTIALS)
 
 _read_fields = msgspec.json.Decoder(Fields).decode
@@ -79,7 +82,7 @@ class Sidecar(Proxy):
         slots = pod.max_sequences or self.wire.default_slots
         self.admission = Admission(slots, queue_here=not self.wire.queues_well)
         peers = options.members if pod.role == "decode" and self.wire.handoff else ()
-        self.members = Members(peers, options.service_uid, self.clock, _POLLS_A_SECOND, lambda: None)
+        self.members = Members(peers, options.service_uid, self.clock, _POLLS_A_SECOND)
         outcomes = self.metrics.counter("handoffs", "Requests that named a prefill, by outcome.", "outcome")
         self.prover: Prover | None = None
         if peers and self.wire.handoff:
@@ -95,6 +98,7 @@ class Sidecar(Proxy):
             self.prover = Prover(handoffs, lambda: self.keys.value.header if self.keys else b"")
         self.local = self.prover.local if self.prover else LocalWork()
         self.queued_tokens = 0
+        self.prefixes: deque[str] = deque(maxlen=_PREFIXES_KEPT)
         self.handed_over = float("-inf")  # when prefill last did
         self.drain_began: float | None = None
         self._drain_marker = pod.run_dir / DRAIN_MARKER if pod.run_dir else None
@@ -149,6 +153,8 @@ class Sidecar(Proxy):
             queued_tokens=self.queued_tokens,
             offloaded_bytes=sample.offloaded_bytes,
             pairs=self.prover.known() if self.prover else (),
+            slots=self.admission.slots,
+            prefixes=tuple(self.prefixes),
         )
 
     def duties(self) -> list[Coroutine[Any, Any, None]]:
@@ -157,6 +163,8 @@ class Sidecar(Proxy):
 
     def tick(self) -> None:
         self.engine.tick()
+        if self.engine.phase == Phase.STARTING:
+            self.prefixes.clear()
         if self.prover:
             self.prover.handoffs.tick()
         if self.drain_began is None and self._drain_marker and self._drain_marker.exists():
@@ -184,6 +192,8 @@ class Sidecar(Proxy):
         pool = self.settings.prefill if self.pod.role == "prefill" else self.settings.decode
         admission = self.admission
         admission.enter(self.engine.sample, pool.max_queue)
+        if (summary := exchange.headers.get(PREFIX_HEADER, b"")[:128]).isalnum():
+            self.prefixes.append(summary.decode())
         try:
             if admission.turns:
                 async with admission.turns:
@@ -192,11 +202,12 @@ class Sidecar(Proxy):
             elif self.pod.role == "prefill":
                 await self._prefill(exchange, route, headers, body)
             elif self.prover and named is not None:
-                credentials = crossing(
-                    {k: exchange.headers[k] for k in CREDENTIALS if k in exchange.headers}, ()
+                given = exchange.headers
+                own = b"".join(
+                    [b"%b: %b\r\n" % (name, given[name]) for name in _FOR_PREFILL if name in given]
                 )
                 streamed = bytes(fields.get("stream", b"")) == b"true"
-                request = Request(exchange.path, fields, headers + credentials, headers, streamed)
+                request = Request(exchange.path, fields, headers + own, headers, streamed)
                 await self._hand_off(self.prover.handoffs, request, named, exchange, route, body)
             else:
                 await self._compute(exchange, route, headers, body)
