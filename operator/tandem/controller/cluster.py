@@ -56,7 +56,9 @@ class Cluster:
         except yaml.YAMLError as error:
             # Its own text quotes the file, which holds credentials.
             mark = getattr(error, "problem_mark", None)
-            raise ClusterError(f"{paths} is not YAML" + (f" at line {mark.line + 1}" if mark else "")) from None
+            raise ClusterError(
+                f"{paths} is not YAML" + (f" at line {mark.line + 1}" if mark else "")
+            ) from None
         # The loader does not check a file's shape, so a wrong one fails in many ways.
         except (ConfigException, OSError, ValueError, TypeError, AttributeError) as error:
             raise ClusterError(f"cannot load credentials from {paths}: {error}") from error

@@ -31,16 +31,15 @@ async def operate(cluster: Cluster, image: TandemImage, namespace: str | None, l
     poller = RouterPoller(queue.add)
     reconciler: Reconciler = Reconciler(cluster, world, poller, image)
 
-    async def work() -> None:
-        # With half a cache, every child would look deleted.
-        for watch in world.watches:
-            await watch.synced.wait()
-        log.info("caches are filled; sidecars and routers will run %s", image.reference)
-        await queue.run(WORKERS)
-
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(job) for job in (work(), *(watch.run() for watch in world.watches))]
+            tasks = [group.create_task(watch.run()) for watch in world.watches]
+            # With half a cache, every child would look deleted. Liveness starts after this too, so an
+            # operator that lacks a right does not pass for healthy.
+            for watch in world.watches:
+                await watch.synced.wait()
+            log.info("caches are filled; sidecars and routers will run %s", image.reference)
+            tasks.append(group.create_task(queue.run(WORKERS)))
             await kopf.operator(
                 registry=_handlers(cluster, world, queue),
                 settings=_settings(),
