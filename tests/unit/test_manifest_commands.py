@@ -29,7 +29,7 @@ def test_every_example_is_valid(capsys):
 def test_faults_are_listed_with_their_paths_and_nothing_is_rendered(run, command):
     code, out, err = run(command, yaml.safe_dump(manifest(decode={"replica": 1, "args": ["--port"]})))
     assert (code, out) == (1, "")
-    assert "in.yaml:8: qwen: error: spec.decode.replica: is not a known field; did you mean replicas?" in err
+    assert "in.yaml:9: qwen: error: spec.decode.replica: is not a known field; did you mean replicas?" in err
     assert "spec.decode.args[0]: --port may not be set in args" in err
 
 

@@ -5,7 +5,7 @@ import copy
 import difflib
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, Final
 
@@ -19,11 +19,35 @@ from tandem.api.service import Service
 from tandem.api.spec import Spec
 
 _TOP_LEVEL: Final = ("apiVersion", "kind", "metadata", "spec", "status")
-_METADATA: Final = (
-    *("name", "namespace", "labels", "annotations", "finalizers", "ownerReferences", "generateName"),
-    *("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields", "selfLink"),
-    *("deletionTimestamp", "deletionGracePeriodSeconds"),
-)
+_KEY: Final = f"({SUBDOMAIN}/)?{KEY_NAME}"
+_TIME: Final = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[-+]\d\d:\d\d)"
+_OWNER: Final = ("apiVersion", "kind", "name", "uid")
+_METADATA_VALUES: Final[dict[str, tuple[Callable[[Any], object], str]]] = {
+    "finalizers": (
+        lambda value: isinstance(value, list) and all(_matches(_KEY, each) for each in value),
+        "a list of names such as example.com/name",
+    ),
+    "ownerReferences": (
+        lambda value: (
+            isinstance(value, list)
+            and all(_matches(".+", _mapping(each).get(key)) for each in value for key in _OWNER)
+        ),
+        f"a list of owners, each with {', '.join(_OWNER)}",
+    ),
+    "managedFields": (lambda value: isinstance(value, list), "a list"),
+    **dict.fromkeys(
+        ("generateName", "uid", "resourceVersion", "selfLink"),
+        (lambda value: isinstance(value, str), "a string"),
+    ),
+    **dict.fromkeys(
+        ("generation", "deletionGracePeriodSeconds"), (lambda value: type(value) is int, "a whole number")
+    ),
+    **dict.fromkeys(
+        ("creationTimestamp", "deletionTimestamp"),
+        (lambda value: _matches(_TIME, value), "a time such as 2026-01-02T03:04:05Z"),
+    ),
+}
+_METADATA: Final = ("name", "namespace", "labels", "annotations", *_METADATA_VALUES)
 _MOST_FAULTS: Final = 200
 _TYPES: Final = {
     "string_type": ("must be a string", "put it in quotes"),
@@ -66,15 +90,17 @@ def label_faults(metadata: Mapping[str, Any], path: str) -> Iterator[Fault]:
             yield Fault(f"{path}.{group}", *_TYPES["dict_type"])
         for key, value in _mapping(metadata.get(group)).items():
             here, name = f"{path}.{group}.{key}", str(key) if group == "labels" else str(key).lower()
-            if len(name.rpartition("/")[0]) > 253 or not re.fullmatch(
-                f"({SUBDOMAIN}/)?{KEY_NAME}", name[:320]
-            ):
+            if len(name.rpartition("/")[0]) > 253 or not re.fullmatch(_KEY, name[:320]):
                 yield Fault(here, "is not a valid key", "write name or example.com/name")
             elif not isinstance(value, str | None):
                 yield Fault(here, *_TYPES["string_type"])
             elif group == "labels" and value and not re.fullmatch(KEY_NAME, value):
                 fix = "use at most 63 letters, digits and -_. with a letter or digit at each end"
                 yield Fault(here, f"{_show(value)} cannot be a label's value", fix)
+
+
+def _matches(pattern: str, value: object) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(pattern, value[:320]))
 
 
 def _mapping(value: object) -> Mapping[str, Any]:
@@ -104,10 +130,10 @@ def _metadata(metadata: Mapping[str, Any]) -> Iterator[Fault]:
     for key in metadata:
         if key not in _METADATA:
             yield Fault(f"metadata.{key}", "is not a known field", suggest(key, _METADATA[:6]))
-    for key, item in (("finalizers", str), ("ownerReferences", dict)):
-        value = metadata.get(key)
-        if value is not None and not (isinstance(value, list) and all(isinstance(v, item) for v in value)):
-            yield Fault(f"metadata.{key}", *_TYPES["list_type"])
+        elif metadata[key] is not None and key in _METADATA_VALUES:
+            is_valid, wanted = _METADATA_VALUES[key]
+            if not is_valid(metadata[key]):
+                yield Fault(f"metadata.{key}", f"must be {wanted}", "correct it, or remove it")
 
 
 def _spec(raw: object) -> tuple[Spec | None, list[Fault]]:

@@ -9,9 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Final, Literal
 
+from pydantic import ValidationError
+
 from tandem.api import names
 from tandem.api.faults import Fault, warning
 from tandem.api.service import Service
+from tandem.api.status import Status
 from tandem.cli import documents
 from tandem.cli.documents import Document, Problem
 from tandem.cli.table import printable
@@ -151,7 +154,7 @@ def _checked(document: Document, namespace: str | None) -> tuple[Manifest, list[
         raw = raw | {"metadata": metadata | {"namespace": namespace}}
     checked = check(raw)
     repeats = list(_repeats(refused))
-    findings = [*repeats, *map(refused.finding, (*checked.errors, *checked.warnings))]
+    findings = [*repeats, *map(refused.finding, (*checked.errors, *checked.warnings, *_status_faults(raw)))]
     return Manifest(document, name, None if repeats else checked.service), findings
 
 
@@ -165,6 +168,17 @@ def _applied_bytes(raw: dict[str, Any], metadata: dict[str, Any]) -> int:
     )
     copy = raw | {"metadata": metadata | {"annotations": own}}
     return len(json.dumps([own, copy], separators=(",", ":"), ensure_ascii=False).encode(errors="replace"))
+
+
+def _status_faults(raw: dict[str, Any]) -> Iterator[Fault]:
+    """Only a warning, since a newer operator may have written the field, and its CRD takes it."""
+    try:
+        Status.model_validate(raw.get("status") or {})
+    except ValidationError as error:
+        unknown = [each["loc"] for each in error.errors() if each["type"] == "extra_forbidden"]
+        if unknown:
+            reason = f"has the unknown field {unknown[0][-1]}, which the API server refuses"
+            yield warning("status", reason, "remove status: the operator writes it")
 
 
 def _repeats(manifest: Manifest) -> Iterator[Finding]:

@@ -108,7 +108,10 @@ class Allowance:
 
 def parse_yaml(text: str, first_line: int, allowance: Allowance) -> Node:
     try:
-        events = ((event, first_line + event.start_mark.line) for event in yaml.parse(text, _LOADER))
+        parsed = yaml.parse(text, _LOADER)
+        events = (
+            (event, first_line + (event.start_mark.line if event.start_mark else 0)) for event in parsed
+        )
         return _Builder(events, allowance).document(first_line)
     except yaml.MarkedYAMLError as error:
         index = error.problem_mark.line if error.problem_mark else 0

@@ -14,8 +14,7 @@ from tandem.api.names import Role
 from tandem.engines.sizing import Sizing
 from tandem.fit.model import Shape
 
-# A checkpoint may hold tensors that are never loaded, such as a draft head.
-_UNLOADED: Final = 0.03
+_DOUBT: Final = 0.05  # of the weights, where the files do not settle their size
 _HEADROOM: Final = 2 << 30
 _GPUS_A_NODE: Final = 8
 _MOST_STAGES: Final = 16
@@ -129,7 +128,8 @@ def memory_suffices(problem: Problem) -> Iterator[Fault]:
     more = (
         "raise the limit" if problem.on_cpu else _smallest(problem) or "use larger GPUs, or a quantized model"
     )
-    usable, doubt = int((fit.memory or 0) * sizing.fraction), fit.weights * _UNLOADED
+    settled = problem.file_bytes and not (problem.shape.optional_parts or sizing.quantized_bytes)
+    usable, doubt = int((fit.memory or 0) * sizing.fraction), 0 if settled else fit.weights * _DOUBT
     each = "" if problem.on_cpu else " on each GPU"
 
     def severity(certain: bool) -> Severity:

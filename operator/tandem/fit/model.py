@@ -1,6 +1,7 @@
 """The figures of a model that decide its memory, from a Hugging Face config.json."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Final
@@ -47,6 +48,7 @@ class Shape:
     stored_bytes: int | None  # of a weight in a checkpoint that is not quantized
     quantized_bits: int | None
     kv_bytes: float | None  # where the checkpoint chooses the cache's type
+    optional_parts: bool  # the checkpoint has tensors that may not be loaded, such as a draft head
     exact: bool  # whether the cache's layout is fully understood
 
 
@@ -89,6 +91,7 @@ def shape(config: Config, overrides: Config) -> Shape:
         stored_bytes={"float32": 4, "float16": 2, "bfloat16": 2}.get(dtype),
         quantized_bits=_bits(quantization) if quantization else None,
         kv_bytes=kv_bits / 8 if kv_bits else 1 if quantization.get("kv_cache_quant_algo") else None,
+        optional_parts=any(re.search("nextn|mtp|vision|audio", key) for key in text if text[key]),
         exact=not any(
             value and (key in _UNCOUNTED or any(word in key for word in _UNCOUNTED_WORDS))
             for key, value in text.items()

@@ -139,7 +139,8 @@ class Hub:
         return f"{self.repository} at revision {self.revision}"
 
     def files(self, folder: str = "") -> dict[str, int]:
-        revision, sizes = quote(self.revision, safe=""), {}
+        revision = quote(self.revision, safe="")
+        sizes: dict[str, int] = {}
         url: str | None = (
             f"{self._endpoint}/api/models/{self.repository}/tree/{revision}/{quote(folder)}".rstrip("/")
         )

@@ -23,7 +23,8 @@ class Survey:
     _read: dict[object, Checkpoint | Unavailable] = field(default_factory=dict)
 
     def of(self, service: Service) -> tuple[list[PoolFit], list[Fault]]:
-        pools, faults = [], []
+        pools = []
+        faults: list[Fault] = []
         try:
             for role in service.roles:
                 sizing = ENGINES[service.spec.engine.type].sizing(service, role)

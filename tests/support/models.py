@@ -1,0 +1,44 @@
+"""The sizes of some well-known models, and folders that stand in for them."""
+
+import json
+
+
+def config(layers, hidden, heads, kv_heads, width, vocabulary, length, **more):
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "intermediate_size": width,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": length,
+        "hidden_act": "silu",
+        "tie_word_embeddings": False,
+        "torch_dtype": "bfloat16",
+    } | more
+
+
+# Each is a config and the bytes of its weight files.
+SMOLLM2 = config(30, 576, 9, 3, 1536, 49152, 8192, tie_word_embeddings=True), 269_060_552
+LLAMA_70B = config(80, 8192, 64, 8, 28672, 128256, 131072), 141_100_000_000
+LLAMA_405B = config(126, 16384, 128, 8, 53248, 128256, 131072), 811_700_000_000
+MIXTRAL = config(32, 4096, 32, 8, 14336, 32000, 32768, num_local_experts=8), 93_400_000_000
+DEEPSEEK_V3 = (
+    config(61, 7168, 128, 128, 18432, 129280, 163840)
+    | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "n_routed_experts": 256, "n_shared_experts": 1}
+    | {"moe_intermediate_size": 2048, "first_k_dense_replace": 3}
+    | {"quantization_config": {"quant_method": "fp8"}},
+    688_600_000_000,
+)
+
+
+def write(folder, model, **changes):
+    """The weight file is sparse, so it takes no room."""
+    figures, size = model
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(figures | changes))
+    (folder / "model.safetensors").unlink(missing_ok=True)
+    if size:
+        with (folder / "model.safetensors").open("wb") as file:
+            file.truncate(size)
+    return folder

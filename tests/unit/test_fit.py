@@ -1,0 +1,267 @@
+import json
+import math
+
+import gguf
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tandem.cli import main
+from tandem.engines.sizing import Sizing
+from tandem.fit import gpus, memory
+from tandem.fit.model import Unusable, shape
+from tandem.fit.survey import Survey
+from tests.support import models
+from tests.support.models import DEEPSEEK_V3, LLAMA_70B, LLAMA_405B, MIXTRAL, SMOLLM2
+from tests.support.rendering import manifest, service
+
+GIB = 1 << 30
+URI = {"uri": "hf://org/model"}
+
+
+@pytest.fixture
+def fit(tmp_path):
+    """The decode pool's figures, and the faults by path."""
+
+    def fit(figures, gib=80, config=None, model=None, args=(), env=(), pool=None, kv=None, **parallelism):
+        subject = service(
+            model=URI | (model or {}),
+            engine={"version": "0.33.0", "args": list(args), "env": list(env)},
+            kv=kv,
+            decode={"parallelism": parallelism} | (pool or {}),
+        )
+        pools, faults = Survey(gib and gib * GIB, models.write(tmp_path, figures, **config or {})).of(subject)
+        return pools[0] if pools else None, {fault.path.rpartition(".")[2]: fault for fault in faults}
+
+    return fit
+
+
+def test_bytes_a_token_match_a_recorded_bfloat16_handoff(fit):
+    # vLLM's nixl_bytes_transferred for a prompt of 290 tokens, in blocks of 128.
+    assert fit(SMOLLM2)[0].token * math.ceil(290 / 128) * 128 == 8_847_360
+
+
+def test_requests_are_what_is_left_beside_the_weights(fit):
+    pool, faults = fit(LLAMA_70B, model={"maxLength": 8192}, pool={"gpu": {"memoryFraction": 0.9}}, tensor=4)
+    assert (pool.weights, pool.token) == (141_100_000_000 // 4, 80 * 2 * 2 * 128 * 2)
+    assert pool.cache == 72 * GIB - pool.weights
+    assert (pool.requests, faults) == (62, {})
+
+
+@pytest.mark.parametrize(("tensor", "token"), [(1, 327680), (8, 40960), (16, 40960)])
+def test_kv_heads_are_split_until_each_gpu_has_one(fit, tensor, token):
+    assert fit(LLAMA_70B, tensor=tensor)[0].token == token
+
+
+@pytest.mark.parametrize("tensor", [1, 8])
+def test_a_latent_cache_is_whole_on_every_gpu(fit, tensor):
+    assert fit(DEEPSEEK_V3, tensor=tensor)[0].token == 61 * 576 * 2
+
+
+def test_the_fullest_stage_of_a_pipeline_counts(fit):
+    assert fit(SMOLLM2, pipeline=4)[0].token == 23040 * 8 // 30
+
+
+def test_data_parallel_ranks_share_experts_and_copy_the_rest(fit):
+    # Of Mixtral's 46.7 billion parameters, 45.1 are experts.
+    assert fit(MIXTRAL, data=8, expert=True)[0].weights == pytest.approx((1.6e9 + 45.1e9 / 8) * 2, rel=0.01)
+    one, four = fit(SMOLLM2)[0], fit(SMOLLM2, data=4)[0]
+    assert (four.weights, four.requests) == (one.weights, 4 * one.requests)
+
+
+@pytest.mark.parametrize(
+    ("options", "weights", "token"),
+    [
+        ({"model": {"quantization": "fp8"}}, 72.65e9, 327680),
+        ({"model": {"dtype": "float32"}}, 282.2e9, 655360),
+        ({"config": {"torch_dtype": "float32"}}, 70.55e9, 327680),
+        ({"config": {"quantization_config": {"bits": 4}}, "model": {"quantization": "awq"}}, 141.1e9, 327680),
+        ({"kv": {"dtype": "fp8_e4m3"}}, 141.1e9, 163840),
+        ({"args": ["--cpu-offload-gb", "100"]}, 141.1e9 - 100 * GIB, 327680),
+        ({"config": {"head_dim": 64}}, 141.1e9, 163840),
+    ],
+)
+def test_types_and_quantization_change_the_sizes(fit, options, weights, token):
+    pool, _ = fit(LLAMA_70B, **options)
+    assert (pool.weights, pool.token) == (pytest.approx(weights, rel=0.002), token)
+
+
+def test_a_window_or_a_recurrent_layer_keeps_less(fit):
+    kinds = ["sliding_attention"] * 10 + ["full_attention"] * 5 + ["linear_attention"] * 15
+    pool, _ = fit(SMOLLM2, config={"layer_types": kinds, "sliding_window": 128})
+    assert pool.request == 768 * (10 * 128 + 5 * 8192)
+    assert (
+        fit(SMOLLM2, config={"sliding_window": 128, "use_sliding_window": False})[0].request == 23040 * 8192
+    )
+
+
+def test_a_multimodal_model_is_sized_by_its_text_model(fit):
+    assert fit(({"text_config": SMOLLM2[0]}, SMOLLM2[1]))[0].token == 23040
+
+
+@pytest.mark.parametrize(
+    ("model", "length", "advice"),
+    [
+        (LLAMA_70B, 4096, "tensor: 2"),
+        (LLAMA_70B, 131072, "tensor: 4"),
+        (LLAMA_405B, 32768, "tensor: 8, pipeline: 2 (or tensor: 16)"),
+    ],
+)
+def test_a_model_that_is_too_large_is_refused_with_the_smallest_parallelism(fit, model, length, advice):
+    fault = fit(model, model={"maxLength": length})[1]["parallelism"]
+    assert fault.severity == "error"
+    assert fault.fix.endswith(advice)
+
+
+def test_the_length_that_is_suggested_fits(fit):
+    fault = fit(LLAMA_70B, tensor=2)[1]["maxLength"]
+    assert fault.severity == "error"
+    assert not fit(LLAMA_70B, model={"maxLength": int(fault.fix.split()[3])}, tensor=2)[1]
+
+
+def test_what_is_close_or_not_fully_understood_only_warns(fit):
+    def severity(gib, **config):
+        return fit(LLAMA_70B, gib, config, {"maxLength": 16}, tensor=2)[1]["parallelism"].severity
+
+    assert [severity(71), severity(71, num_nextn_predict_layers=1), severity(72)] == [
+        "error",
+        *["warning"] * 2,
+    ]
+    assert (
+        fit(LLAMA_70B, config={"attention_chunk_size": 8192}, tensor=2)[1]["maxLength"].severity == "warning"
+    )
+    assert fit(({"model_type": "mamba"}, 1))[1]["uri"].severity == "warning"
+
+
+def test_a_fixed_cache_must_hold_one_request(fit):
+    pool, faults = fit(SMOLLM2, args=["--kv-cache-memory-bytes=100M"])
+    assert (pool.cache, faults["maxLength"].severity) == (100 << 20, "error")
+
+
+def test_heads_must_divide_and_experts_must_exist(fit):
+    assert "9 attention heads" in fit(SMOLLM2, tensor=2)[1]["tensor"].reason
+    assert "1, 3, 9" in fit(SMOLLM2, tensor=2)[1]["tensor"].fix
+    assert "2 KV heads" in fit(SMOLLM2, config={"num_key_value_heads": 2}, tensor=3)[1]["tensor"].reason
+    assert list(fit(SMOLLM2, tensor=3, expert=True)[1]) == ["expert"]
+
+
+YARN = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}}
+
+
+@pytest.mark.parametrize(
+    ("options", "severity"),
+    [
+        ({}, "error"),
+        ({"config": {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}}, "error"),
+        ({"config": {"rope_scaling": {"type": "linear", "factor": 2.0}}}, "error"),
+        ({"config": YARN}, None),
+        ({"args": ["--hf-overrides", json.dumps(YARN)]}, None),
+        ({"args": ["--hf-overrides.max_position_embeddings=32768"]}, "warning"),
+        ({"env": [{"name": "VLLM_ALLOW_LONG_MAX_MODEL_LEN", "value": "1"}]}, "warning"),
+    ],
+)
+def test_a_length_beyond_the_models_is_refused_unless_it_is_extended(fit, options, severity):
+    fault = fit(SMOLLM2, model={"maxLength": 32768}, **options)[1].get("maxLength")
+    assert (fault and fault.severity) == severity
+
+
+@pytest.mark.parametrize("model", [SMOLLM2, LLAMA_70B, MIXTRAL, DEEPSEEK_V3])
+def test_without_weight_files_their_size_is_estimated(fit, model):
+    pool, faults = fit((model[0], 0))
+    assert pool.weights == pytest.approx(model[1], rel=0.05)
+    assert "estimated" in faults["uri"].reason
+
+
+def test_only_one_copy_of_the_weights_counts(fit, tmp_path):
+    pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1000000\n"
+    shards = [f"model-0000{n}-of-00002.safetensors" for n in (1, 2)]
+    for name in (*shards, "consolidated.safetensors", "pytorch_model.bin"):
+        (tmp_path / name).write_text(pointer)
+    (tmp_path / "model.safetensors.index.json").write_text(
+        json.dumps({"weight_map": dict(enumerate(shards))})
+    )
+    assert fit((SMOLLM2[0], 0))[0].weights == 2_000_000
+
+
+@pytest.mark.parametrize(
+    ("product", "resource", "gib"),
+    [
+        ("NVIDIA-H100-80GB-HBM3", None, 80),
+        ("NVIDIA-A100-SXM4-40GB", None, 40),
+        ("NVIDIA-H100-NVL", None, 94),
+        ("NVIDIA-L4", None, 24),
+        ("NVIDIA-L40S", None, 48),
+        ("AMD_Instinct_MI300X_OAM", None, 192),
+        ("NVIDIA-A100-SXM4-80GB-MIG-1g.10gb", None, 10),
+        ("NVIDIA-A100-SXM4-80GB", "nvidia.com/mig-3g.40gb", 40),
+        ("NVIDIA-GH200-480GB", None, None),
+        ("NVIDIA-A100", None, None),
+    ],
+)
+def test_a_gpus_memory_follows_from_its_name(product, resource, gib):
+    assert gpus.memory(product, resource) == (gib and gib * GIB)
+
+
+def test_an_unknown_gpu_still_gets_the_checks_that_need_no_memory(fit):
+    pool, faults = fit(SMOLLM2, gib=None, tensor=2)
+    assert (pool.requests, set(faults)) == (None, {"tensor", "product"})
+
+
+def test_a_gguf_file_is_sized_from_its_head(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
+    writer.add_block_count(30)
+    writer.add_embedding_length(576)
+    writer.add_head_count(9)
+    writer.add_head_count_kv(3)
+    writer.add_token_list(["a word" * 50] * 1000)  # longer than the head that is read
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    subject = service(
+        engine={"type": "llamacpp"},
+        model={"uri": f"file://{tmp_path}/m.gguf"},
+        kv={"dtype": "q8_0"},
+        decode={"batching": {"maxSequences": 64}},
+    )
+    (pool,), (fault,) = Survey(GIB).of(subject)
+    assert (pool.weights, pool.token) == ((tmp_path / "m.gguf").stat().st_size, 23040 * 17 // 32)
+    assert (fault.severity, "64 requests of 4096 tokens" in fault.reason) == ("warning", True)
+
+
+def test_the_command_prints_each_pool(tmp_path, capsys):
+    models.write(tmp_path, LLAMA_70B)
+    spec = {"model": {"uri": f"file://{tmp_path}", "maxLength": 8192}, "gpu": {"product": "NVIDIA-H200"}}
+    file = tmp_path / "in.json"
+    file.write_text(json.dumps(manifest(**spec, prefill={"parallelism": {"tensor": 2}})))
+    assert main(["validate", "--fit", "-f", str(file)]) == 1
+    assert "prefill 2 141.0 GiB 65.7 GiB 64.0 GiB 163840 8192 51" in " ".join(capsys.readouterr().out.split())
+    assert main(["validate", "--gpu-memory", "192GB", "-o", "json", "-f", str(file)]) == 0
+    assert json.loads(capsys.readouterr().out)["services"][0]["fit"]["decode"]["fullLengthRequests"] == 18
+
+
+def test_a_model_that_cannot_be_read_fails_the_check(tmp_path):
+    for uri, advice in (("pvc://claim/m", "--model-dir"), (f"file://{tmp_path}/absent", "path")):
+        (fault,) = Survey(GIB).of(service(model={"uri": uri}))[1]
+        assert (fault.severity, advice in fault.fix) == ("error", True)
+
+
+KEYS = st.sampled_from(
+    [*DEEPSEEK_V3[0], "layer_types", "rope_scaling", "sliding_window", "text_config", "factor"]
+)
+JUNK = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=2),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=2),
+    max_leaves=3,
+)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(st.dictionaries(KEYS, JUNK, max_size=3))
+def test_any_config_is_sized_or_declined(changes):
+    try:
+        figures = shape(DEEPSEEK_V3[0] | changes, {})
+    except Unusable:
+        return
+    problem = memory.Problem("decode", figures, GIB, Sizing(tensor=2), GIB)
+    assert memory.estimate(problem).weights > 0
+    assert all(fault.fix for fault in memory.faults(problem))
