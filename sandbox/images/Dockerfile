@@ -30,6 +30,7 @@ RUN python -c 'from sandbox.install import model, vllm; model.hub_cache(); vllm.
     && rm -rf /opt/sandbox/downloads /root/.cache \
     && ln -s /opt/sandbox/vllm-*/bin/vllm /usr/local/bin/ \
     && ln -s /opt/sandbox/model-* /opt/hub
+COPY sandbox/images/memcpy_offload.py /opt/lib/
 ENV HF_HUB_CACHE=/opt/hub HF_HUB_OFFLINE=1 DO_NOT_TRACK=1 USER=vllm OMP_NUM_THREADS=1 UCX_TLS=tcp,self \
     TORCH_COMPILE_DISABLE=1 VLLM_TARGET_DEVICE=cpu VLLM_CPU_OMP_THREADS_BIND=nobind \
     VLLM_ENABLE_V1_MULTIPROCESSING=0 VLLM_NO_USAGE_STATS=1

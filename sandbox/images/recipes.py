@@ -64,7 +64,8 @@ def llamacpp() -> Image:
 def real_vllm() -> Image:
     prefix = _mounted(vllm.prefix())
     files = {"/opt/bin/vllm": _script(prefix / "bin/python", prefix / "bin/vllm")}
-    env = _ENV | engines.VLLM_ENV | {"HF_HUB_CACHE": str(_mounted(model.hub_cache()))}
+    files[f"{_LIBRARY}/memcpy_offload.py"] = Path(__file__).with_name("memcpy_offload.py").read_bytes()
+    env = _ENV | engines.VLLM_ENV | {"HF_HUB_CACHE": str(_mounted(model.hub_cache())), "PYTHONPATH": _LIBRARY}
     return Image(images.VLLM, ("vllm", "serve"), _FILES | files, _LINKS, env)
 
 

@@ -37,6 +37,21 @@ def snapshot() -> Path:
     return next(hub_cache().glob("models--*/snapshots/*"))
 
 
+def even_headed() -> Path:
+    """The files of a model whose attention heads divide by two, as the demo's nine do not."""
+    name, files = "distilbert/distilgpt2", ("config.json", "model.safetensors", "tokenizer.json")
+
+    def build(path: Path) -> None:
+        from huggingface_hub import snapshot_download
+
+        try:
+            snapshot_download(name, local_dir=path, allow_patterns=list(files))
+        except Exception as error:  # from the file system, the HTTP client or the hub
+            raise SandboxError(f"cannot download {name} from huggingface.co: {error}") from error
+
+    return cache.ensure("even-headed", (name, *files), name, build)
+
+
 def gguf() -> Path:
     # Q8_0, since conda-forge's llama.cpp runs it several times faster than 16-bit or 4-bit weights.
     def build(path: Path) -> None:

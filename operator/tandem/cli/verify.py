@@ -1,4 +1,4 @@
-"""`tandem verify`. Exit codes: 0, KV moved over every pair; 1, it did not; 2, it could not be tried."""
+"""`tandem verify`. Exit codes: 0, KV moved over every path tried; 1, it did not; 2, it could not be tried."""
 
 import argparse
 import asyncio
@@ -7,14 +7,17 @@ import sys
 from collections.abc import Sequence
 
 from tandem.api import names
-from tandem.cli import target
+from tandem.cli import target, verify_offload
 from tandem.cli.table import printable, table
 from tandem.controller import remote
-from tandem.controller.cluster import ClusterError
+from tandem.controller.cluster import Cluster, ClusterError
 from tandem.plan.objects import Object, is_ready, label, name_of, role_of
 from tandem.plan.replicas import leaders
 from tandem.plan.transfer import size
+from tandem.render.check import check
 from tandem.state import Pair, Verdict
+
+_OFFLOAD_HINT = "Add --offload to try the offload tier, which empties the device cache of one pod a pool."
 
 
 class CannotVerify(Exception):
@@ -28,33 +31,65 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timeout", type=float, default=120, metavar="SECONDS", help="for each decode pod; default: 120"
     )
+    parser.add_argument(
+        "--offload",
+        action="store_true",
+        help="also try the offload tier. This empties the device cache of one pod in each pool",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     try:
-        rows = asyncio.run(_run(args))
+        pairs, tiers, untried = asyncio.run(_run(args))
     except (ClusterError, CannotVerify) as error:
         print(printable([f"tandem verify: {error}"]), file=sys.stderr)
         return 2
-    passed = all(row["verdict"] == Verdict.PROVEN for row in rows)
-    print(json.dumps({"ok": passed, "pairs": rows}, indent=2) if args.output == "json" else _as_text(rows))
+    passed = all(row["verdict"] == Verdict.PROVEN for row in (*pairs, *tiers))
+    if args.output == "json":
+        print(json.dumps({"ok": passed, "pairs": pairs} | ({"offload": tiers} if tiers else {}), indent=2))
+    else:
+        parts = [
+            pairs and _as_text(pairs),
+            tiers and verify_offload.as_text(tiers),
+            untried and _OFFLOAD_HINT,
+        ]
+        print("\n\n".join(str(part) for part in parts if part))
     return 0 if passed else 1
 
 
-async def _run(args: argparse.Namespace) -> list[Object]:
+async def _run(args: argparse.Namespace) -> tuple[list[Object], list[Object], bool]:
+    """The rows for hand-offs and for offload tiers, and whether a tier was left untried."""
     async with target.connected(args) as (cluster, key):
-        service, pods = await remote.read_service(cluster, key)
-        if service["spec"].get("prefill") is None:
-            raise CannotVerify(f"{key.name} has no spec.prefill, so there is no hand-off to try")
-        prefills = _chosen(pods, "prefill", args.prefill, key.name)
-        rows = []
-        # One at a time: hand-offs that shared a prefill engine would spoil each other's rate.
-        for decode in _chosen(pods, "decode", args.decode, key.name):
-            pairs = await remote.run_handoff(cluster, decode, args.prefill, args.timeout)
-            rows += [_row(name_of(decode), pair) for pair in (*pairs, *_untried(decode, prefills, pairs))]
-        if not rows:
-            raise CannotVerify("no ready prefill and decode pods share a KV key yet; wait for the rollout")
-        return rows
+        raw, pods = await remote.read_service(cluster, key)
+        service, paired = check(raw).service, raw["spec"].get("prefill") is not None
+        offloading = [role for role in service.roles if service.offload(role)] if service else []
+        if args.offload and not offloading:
+            cause = "offloads nothing" if service else "has an invalid spec"
+            raise CannotVerify(f"--offload: {key.name} {cause}, so there is no tier to try")
+        if not (paired or args.offload):
+            hint = f". {_OFFLOAD_HINT}" if offloading else ""
+            raise CannotVerify(f"{key.name} has no spec.prefill, so there is no hand-off to try{hint}")
+        pairs = await _hand_off(cluster, pods, args, key.name) if paired else []
+        if not (args.offload and service):
+            return pairs, [], bool(offloading)
+        # One pod a pool, so that the others keep their caches.
+        tried = {role: _chosen(pods, role, getattr(args, role), key.name)[0] for role in offloading}
+        tiers = [await verify_offload.row(cluster, service, role, tried[role], args) for role in tried]
+        return pairs, tiers, False
+
+
+async def _hand_off(
+    cluster: Cluster, pods: Sequence[Object], args: argparse.Namespace, name: str
+) -> list[Object]:
+    prefills = _chosen(pods, "prefill", args.prefill, name)
+    rows = []
+    # One at a time: hand-offs that shared a prefill engine would spoil each other's rate.
+    for decode in _chosen(pods, "decode", args.decode, name):
+        pairs = await remote.run_handoff(cluster, decode, args.prefill, args.timeout)
+        rows += [_row(name_of(decode), pair) for pair in (*pairs, *_untried(decode, prefills, pairs))]
+    if not rows:
+        raise CannotVerify("no ready prefill and decode pods share a KV key yet; wait for the rollout")
+    return rows
 
 
 def _chosen(pods: Sequence[Object], role: str, name: str | None, service: str) -> list[Object]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Final, TypeVar
 
 import aiohttp
@@ -47,6 +47,37 @@ async def run_handoff(cluster: Cluster, decode: Object, prefill: str | None, tim
     """A sidecar takes this request only from its own loopback, which is where a port-forward arrives."""
     query = {"prefill": prefill} if prefill else {}
     return await _forwarded(cluster, decode, "POST", "/verify", query, list[Pair], timeout)
+
+
+@contextlib.asynccontextmanager
+async def local_port(cluster: Cluster, pod: Object, port: int) -> AsyncIterator[int]:
+    """A loopback port whose connections arrive at `port` on the pod's loopback."""
+    path = f"{POD.path(*key_of(pod))}/portforward?ports={port}"
+    complaints: list[str] = []
+    bridges: list[asyncio.Task[None]] = []
+
+    async def forward(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer):
+            try:
+                async with cluster.websocket(path, _FORWARD_PROTOCOL) as socket:
+                    await _bridge(socket, reader, writer, complaints)
+            except ClusterError as error:
+                complaints.append(str(error))
+
+    server = await asyncio.start_server(
+        lambda reader, writer: bridges.append(asyncio.create_task(forward(reader, writer))), "127.0.0.1", 0
+    )
+    try:
+        yield server.sockets[0].getsockname()[1]
+    except httpx.TransportError as error:
+        if not complaints:
+            raise
+        raise ClusterError(f"{name_of(pod)}: port-forward to {port}: {complaints[0]}") from error
+    finally:
+        server.close()
+        for bridge in bridges:
+            bridge.cancel()
+        await asyncio.gather(*bridges, return_exceptions=True)
 
 
 async def _not_found(cluster: Cluster, key: Key) -> str:

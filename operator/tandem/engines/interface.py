@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from tandem.api.core import EnvSource, EnvVar, FieldSelector, KeySelector
 from tandem.api.names import Role
@@ -51,8 +52,31 @@ class Launch:
     max_sequences: int | None = None  # where it is known before the engine starts
     shared_memory: str | None = None  # what /dev/shm needs if the pool states nothing
     memory: str | None = None  # the request, if the pool states no memory
+    on_start: Sequence[str] = ()  # a command beside each start of an engine on one node
     folders: Sequence[Folder] = ()
     ports: Mapping[str, int] = field(default_factory=dict)  # by name, where other pods are to find them
+
+
+@dataclass(frozen=True)
+class TierReading:
+    block_size: int
+    device_tokens: int  # that the device's cache holds; 0 if unknown
+    loaded_tokens: int | None  # from the offload tier, so far
+
+
+class TierTrial(Protocol):
+    """What `tandem verify --offload` must know of an engine."""
+
+    @property
+    def headers(self) -> Mapping[str, str]: ...
+
+    def read(self, metrics: bytes) -> TierReading: ...
+
+    def request(self, prompt: Sequence[int], tokens: int, *, store: bool) -> dict[str, Any]:
+        """The body of a greedy completion. Without `store`, the prompt should stay out of the tier."""
+
+    def stored_events(self, frames: Sequence[bytes]) -> int:
+        """How many events of one ZMQ message tell of blocks stored in the CPU tier."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +90,7 @@ class Engine:
     rules: Sequence[Rule]
     sizing: Callable[[Service, Role], Sizing]
     vendor_versions: Mapping[str, str] = field(default_factory=dict)  # where an image lags the default
+    tier: TierTrial | None = None
 
 
 def pod_ip(name: str) -> EnvVar:

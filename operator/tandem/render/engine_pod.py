@@ -16,6 +16,7 @@ from tandem.render.merge import merge
 from tandem.render.overlay import overlay
 from tandem.render.template import Object, fill
 from tandem.render.text import literal, literals
+from tandem.state import STARTED_MARKER
 
 RUN_DIR: Final = "/run/tandem"
 _REPLICA_VARIABLE: Final = "TANDEM_REPLICA"
@@ -68,7 +69,8 @@ def bare_pod(service: Service, role: Role, image: TandemImage) -> Object:
         ports=launch.ports,
         ipc_lock=bool(service.spec.rdma and service.spec.rdma.ipc_lock),
         node_selector={product_label: product} if product and product_label else {},
-        in_group=bool(group_env),
+        # A worker has no port, so only this file tells its sidecar of a new run.
+        on_start=["touch", f"{RUN_DIR}/{STARTED_MARKER}"] if group_env else list(launch.on_start),
         shared_memory=pool.shared_memory or launch.shared_memory,
         volumes=volumes,
         mounts=mounts,

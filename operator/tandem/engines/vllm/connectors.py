@@ -52,6 +52,15 @@ def tier_is_in_shared_memory(service: Service, role: Role) -> bool:
     return offload is not None and (release(service) >= (0, 27) or offload.disk is not None)
 
 
+def sweep(service: Service, role: Role) -> list[str]:
+    """A killed engine can leave its tier's file in /dev/shm, where the next run's would not fit beside it."""
+    offload = service.offload(role)
+    unlinked_at_once = release(service) >= (0, 33) and not (offload and offload.disk)
+    if unlinked_at_once or not tier_is_in_shared_memory(service, role):
+        return []
+    return ["find", "/dev/shm", "-maxdepth", "1", "-name", "vllm_offload_*", "-delete"]
+
+
 def _connector(name: str, role: str, derived: Config, stated: Config) -> Config:
     extra = dict(sorted((derived | stated).items()))
     return {"kv_connector": name, "kv_role": role, "kv_connector_extra_config": extra}
@@ -96,9 +105,4 @@ def _offloading(service: Service, role: Role, offload: Offload) -> Config:
     if offload.disk:
         tiers = [{"type": "fs", "root_dir": DISK_MOUNT}]
         derived |= {"spec_name": "TieringOffloadingSpec", "secondary_tiers": tiers}
-    config = _connector("OffloadingConnector", "kv_both", derived, offload.extra)
-    if ranks == 1 and tier_is_in_shared_memory(service, role):
-        # The tier's file bears this name. One that a killed engine left is then reused, where a second
-        # would not fit. Data-parallel ranks need names of their own.
-        config["engine_id"] = "offload"
-    return config
+    return _connector("OffloadingConnector", "kv_both", derived, offload.extra)

@@ -5,6 +5,7 @@ from typing import Final
 from tandem.engines.interface import Engine
 from tandem.engines.vllm import combinations, launch, rules, sizing, topology_rules
 from tandem.engines.vllm.flags import FLAGS
+from tandem.engines.vllm.tier import Tier
 
 VLLM: Final = Engine(
     title="vLLM",
@@ -16,4 +17,5 @@ VLLM: Final = Engine(
     sizing=sizing.sizing,
     rules=(*rules.RULES, *combinations.RULES, *topology_rules.RULES),
     vendor_versions={"ascend": "0.23.0"},
+    tier=Tier(),
 )

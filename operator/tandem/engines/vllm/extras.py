@@ -56,7 +56,6 @@ def _speculation(service: Service) -> dict[str, object]:
         "method": spellings.get(speculative.method, speculative.method),
         "model": model,
         "num_speculative_tokens": speculative.tokens,
-        "prompt_lookup_max": _NGRAM_WINDOW if ngram and version < (0, 9) else None,
     }
     config = {key: value for key, value in config.items() if value is not None}
     return {"--speculative-config": compact(config | speculative.extra)}

@@ -32,7 +32,7 @@ KEEP_ALIVE_SECONDS: Final = 75
 # Left alone, vLLM on a CPU takes most of the node's memory for its cache.
 CPU_KV_CACHE_BYTES: Final = 1 << 30
 
-_SHAREABLE_COMPILE_CACHE: Final = (0, 14)
+_SHAREABLE_COMPILE_CACHE: Final = (0, 11, 1)
 _MOONCAKE_HOLD_SECONDS: Final = 480
 _IMAGE_SUFFIXES: Final = {"nvidia": "", "amd": "-rocm", "intel": "-xpu", "none": "-cpu"}
 
@@ -85,6 +85,7 @@ def launch(service: Service, role: Role) -> Launch:
         max_sequences=batching.max_sequences,
         shared_memory=quantity(memory.shared_memory(service, role)),
         memory=quantity(request) if request else None,
+        on_start=connectors.sweep(service, role),
         folders=_folders(service, role),
         ports={"kv-events": kv.events.port} if kv.events.enabled else {},
     )

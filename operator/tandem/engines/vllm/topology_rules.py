@@ -15,7 +15,7 @@ from tandem.state import ADMIN_PORT, ENGINE_PORT, INFERENCE_PORT
 
 Version = tuple[int, ...]
 
-_METHODS_SINCE: Final[dict[str, Version]] = {"eagle3": (0, 8, 5), "mtp": (0, 8, 2)}
+_METHODS_SINCE: Final[dict[str, Version]] = {"eagle3": (0, 8, 5), "mtp": (0, 8)}
 # From each first version, up to but not including the second.
 _BACKENDS: Final[dict[str, tuple[Version, Version | None]]] = {
     "auto": ((0, 8, 2), None),
@@ -73,6 +73,9 @@ def choices_exist_in_this_version(service: Service) -> Iterator[Fault]:
     engine, version = service.spec.engine, release(service)
     if engine.speculative and engine.speculative.method == "medusa" and version >= (0, 33):
         yield Fault("spec.engine.speculative.method", "vLLM dropped medusa in 0.33", "use eagle or eagle3")
+    if engine.speculative and engine.speculative.method == "draft" and (0, 10) <= version < (0, 15):
+        reason = "vLLM 0.10 to 0.14 cannot speculate with a draft model"
+        yield Fault("spec.engine.speculative.method", reason, "use another method, or a later version")
     if backend := engine.structured_output:
         known = [name for name, (since, gone) in _BACKENDS.items() if since <= version < (gone or (99,))]
         if backend not in known:

@@ -1,0 +1,112 @@
+"""A replica on several nodes, and GPUs that are derived, on real pods of the simulator."""
+
+import contextlib
+import uuid
+from signal import SIGKILL
+
+import httpx
+import msgspec
+
+from sandbox.process import wait_until
+from tandem.state import MemberState, RouterState
+from tests.support import specs
+from tests.support.traffic import streaming_load, wait_answer
+
+TWO_NODES = {"tensor": 2, "nodes": 2}
+
+
+@contextlib.contextmanager
+def fake_gpus(namespace, count):
+    """Yields spec.gpu."""
+    resource = f"example.com/gpu-{uuid.uuid4().hex[:6]}"
+    node = namespace.items("nodes")[0]["metadata"]["name"]
+
+    def offer(number):
+        namespace.patch("node", node, {"status": {"capacity": {resource: number}}}, subresource="status")
+
+    offer(str(count))
+    wait_until(lambda: resource in namespace.get("node", node)["status"]["allocatable"], "the fake GPUs")
+    try:
+        yield {"vendor": "nvidia", "resource": resource}
+    finally:
+        offer(None)
+
+
+def admin(namespace, pod, kind):
+    return msgspec.json.decode(httpx.get(f"{namespace.pod_url(pod, 8001)}/state").content, type=kind)
+
+
+def restarts(namespace, *pods):
+    return [namespace.container(pod)["restartCount"] for pod in pods]
+
+
+def wait_tied(namespace, leader, worker):
+    def tied():
+        with contextlib.suppress(httpx.TransportError):
+            first, second = (admin(namespace, pod, MemberState) for pod in (leader, worker))
+            return first.phase == second.phase == "ready" and second.node.follows == first.node.run
+
+    wait_until(tied, "the worker to follow the leader's run", 300)
+
+
+def test_a_group_counts_as_one_and_restarts_when_its_worker_is_killed(namespace):
+    url = namespace.deploy(specs.simulated("wide", prefill=None, decode={"parallelism": TWO_NODES}))
+    leader, worker = namespace.pods("wide", "decode")
+    wait_answer(url)
+    status = namespace.get("tdm", "wide")["status"]["decode"]
+    assert (status["replicas"], status["ready"]) == (1, 1)
+    assert [pod["metadata"]["name"] for pod in namespace.items("pods", status["selector"])] == [leader]
+    routed = admin(namespace, namespace.pods("wide", "router")[0], RouterState)
+    assert [member.state.pod for member in routed.members] == [leader]
+    assert restarts(namespace, leader, worker) == [0, 0]
+
+    namespace.signal(worker, SIGKILL)
+
+    wait_until(lambda: restarts(namespace, leader) == [1], "the leader to restart too")
+    wait_tied(namespace, leader, worker)
+    wait_answer(url)
+    assert restarts(namespace, leader) == [1]
+    namespace.wait_condition("wide", "Ready")
+
+
+def test_deleting_a_worker_drains_its_group_and_loses_no_request(namespace):
+    slow = {"env": [{"name": "SIMULATOR_FAULTS", "value": '{"token_seconds": 0.05}'}]}
+    decode = {"replicas": 2, "parallelism": TWO_NODES}
+    url = namespace.deploy(specs.simulated("wide", prefill=None, engine=slow, decode=decode))
+    leader, worker, *others = namespace.pods("wide", "decode")
+    wait_answer(url)
+
+    with streaming_load(url, clients=6, tokens=100) as tally:
+        wait_until(lambda: admin(namespace, leader, MemberState).inflight, "a request on the first group")
+        namespace.delete("pod", worker)
+        wait_until(lambda: restarts(namespace, leader) == [1], "the leader to restart after its drain")
+        tally.wait_more(3)
+    assert tally.failures == []
+    wait_tied(namespace, leader, worker)
+    assert restarts(namespace, *others) == [0, 0]
+
+
+def test_groups_start_one_at_a_time_with_derived_gpus_and_one_that_does_not_fit_says_so(namespace):
+    def stateful_sets():
+        return namespace.items("statefulsets", "tandem.dev/service=big")
+
+    decode = {"replicas": 3, "parallelism": {"tensor": 2, "pipeline": 2, "nodes": 2}}
+    with fake_gpus(namespace, 6) as gpu:
+        namespace.apply(specs.simulated("big", prefill=None, gpu=gpu, decode=decode))
+        namespace.wait_condition("big", "Available")
+        stalled = namespace.wait_condition("big", "Stalled")
+        assert stalled["reason"] == "Unschedulable"
+        assert f"Insufficient {gpu['resource']}" in stalled["message"]
+
+        # Had all three started together, each might hold one pod's GPUs and none would serve.
+        assert len(stateful_sets()) == 2
+        pods = [namespace.get("pod", name) for name in namespace.pods("big", "decode")]
+        assert [pod["spec"]["containers"][0]["resources"]["limits"] for pod in pods] == [
+            {gpu["resource"]: "2"}
+        ] * 4
+        assert sum("nodeName" in pod["spec"] for pod in pods) == 3
+        wait_answer(namespace.service_url("big"))
+
+        namespace.patch("tdm", "big", {"spec": {"decode": {"replicas": 1}}})
+        namespace.wait_condition("big", "Ready")
+        assert len(stateful_sets()) == 1
