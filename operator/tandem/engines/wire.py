@@ -6,6 +6,7 @@ import pkgutil
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Protocol
 
 from msgspec import Raw
@@ -114,7 +115,9 @@ class Wire:
 
 
 def names() -> list[str]:
-    return sorted(module.name for module in pkgutil.iter_modules(engines.__path__) if module.ispkg)
+    """The engines that have a wire."""
+    folders = (module.name for module in pkgutil.iter_modules(engines.__path__) if module.ispkg)
+    return sorted(name for name in folders if find_spec(f"{engines.__name__}.{name}.wire"))
 
 
 def load(name: str) -> Wire:
