@@ -4,12 +4,18 @@ import re
 from typing import Final
 
 from tandem.api.faults import Fault, warning
+from tandem.api.service import Service
 from tandem.api.spec import EngineSpec
 from tandem.engines.interface import Engine
 from tandem.engines.llamacpp.engine import LLAMACPP
 from tandem.engines.vllm.engine import VLLM
 
 ENGINES: Final[dict[str, Engine]] = {"vllm": VLLM, "llamacpp": LLAMACPP}
+
+
+def needs_prefill(service: Service) -> bool:
+    """Whether a decode replica serves only while a prefill replica of its KV key does."""
+    return service.spec.prefill is not None and ENGINES[service.spec.engine.type].needs_prefill
 
 
 def resolve_version(spec: EngineSpec, kept: str = "", vendor: str = "") -> tuple[str, list[Fault]]:

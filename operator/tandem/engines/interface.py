@@ -91,6 +91,7 @@ class Engine:
     sizing: Callable[[Service, Role], Sizing]
     vendor_versions: Mapping[str, str] = field(default_factory=dict)  # where an image lags the default
     tier: TierTrial | None = None
+    needs_prefill: bool = False  # beside a prefill pool, its decode engines cannot serve a request alone
 
 
 def pod_ip(name: str) -> EnvVar:
