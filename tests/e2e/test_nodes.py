@@ -1,7 +1,6 @@
 """A replica on several nodes, and GPUs that are derived, on real pods of the simulator."""
 
 import contextlib
-import uuid
 from signal import SIGKILL
 
 import httpx
@@ -10,26 +9,10 @@ import msgspec
 from sandbox.process import wait_until
 from tandem.state import MemberState, RouterState
 from tests.support import specs
+from tests.support.gpus import fake_gpus
 from tests.support.traffic import streaming_load, wait_answer
 
 TWO_NODES = {"tensor": 2, "nodes": 2}
-
-
-@contextlib.contextmanager
-def fake_gpus(namespace, count):
-    """Yields spec.gpu."""
-    resource = f"example.com/gpu-{uuid.uuid4().hex[:6]}"
-    node = namespace.items("nodes")[0]["metadata"]["name"]
-
-    def offer(number):
-        namespace.patch("node", node, {"status": {"capacity": {resource: number}}}, subresource="status")
-
-    offer(str(count))
-    wait_until(lambda: resource in namespace.get("node", node)["status"]["allocatable"], "the fake GPUs")
-    try:
-        yield {"vendor": "nvidia", "resource": resource}
-    finally:
-        offer(None)
 
 
 def admin(namespace, pod, kind):
@@ -91,18 +74,18 @@ def test_groups_start_one_at_a_time_with_derived_gpus_and_one_that_does_not_fit_
         return namespace.items("statefulsets", "tandem.dev/service=big")
 
     decode = {"replicas": 3, "parallelism": {"tensor": 2, "pipeline": 2, "nodes": 2}}
-    with fake_gpus(namespace, 6) as gpu:
-        namespace.apply(specs.simulated("big", prefill=None, gpu=gpu, decode=decode))
+    with fake_gpus(namespace, 6) as gpus:
+        namespace.apply(specs.simulated("big", prefill=None, gpu=gpus.spec, decode=decode))
         namespace.wait_condition("big", "Available")
         stalled = namespace.wait_condition("big", "Stalled")
         assert stalled["reason"] == "Unschedulable"
-        assert f"Insufficient {gpu['resource']}" in stalled["message"]
+        assert f"Insufficient {gpus.resource}" in stalled["message"]
 
         # Had all three started together, each might hold one pod's GPUs and none would serve.
         assert len(stateful_sets()) == 2
         pods = [namespace.get("pod", name) for name in namespace.pods("big", "decode")]
         assert [pod["spec"]["containers"][0]["resources"]["limits"] for pod in pods] == [
-            {gpu["resource"]: "2"}
+            {gpus.resource: "2"}
         ] * 4
         assert sum("nodeName" in pod["spec"] for pod in pods) == 3
         wait_answer(namespace.service_url("big"))
