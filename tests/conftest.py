@@ -12,7 +12,7 @@ from sandbox.cluster.operator import Operator
 from sandbox.process import SandboxError
 from tests.support.run import Run
 
-pytest_plugins = ["tests.support.cluster"]
+pytest_plugins = ["tests.support.cluster", "tests.support.volcano"]
 
 RUN = pytest.StashKey[Run]()
 

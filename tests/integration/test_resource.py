@@ -10,26 +10,21 @@ from sandbox.process import SandboxError, wait_until
 from tandem.cli import main
 from tandem.render.check import check
 from tandem.render.merge import merge
-from tests.support.rendering import AWKWARD, EXAMPLES, FULL, ROOT, accepted, children, manifest, pod, service
+from tests.support.dry_run import dry_run
+from tests.support.rendering import (
+    AWKWARD,
+    EXAMPLES,
+    FULL,
+    accepted,
+    children,
+    manifest,
+    pod,
+    pods_of,
+    restricted_recipe,
+    service,
+)
 
 HUB = {"uri": "hf://org/model"}
-
-
-def dry_run(kubectl, *objects):
-    """The objects as the API server would store them."""
-    listing = "\n".join(map(json.dumps, objects))  # kubectl would validate a List by itself
-    output = kubectl("apply", "--server-side", "--dry-run=server", "-o", "json", "-f", "-", stdin=listing)
-    stored = json.loads(output)
-    return stored.get("items", [stored])
-
-
-def pods_of(objects):
-    return [
-        {"apiVersion": "v1", "kind": "Pod", "spec": each["spec"]["template"]["spec"]}
-        | {"metadata": each["spec"]["template"]["metadata"] | {"name": each["metadata"]["name"]}}
-        for each in objects
-        if each["kind"] == "Deployment"
-    ]
 
 
 def test_a_new_service_does_not_look_ready_and_can_be_scaled(kubectl):
@@ -88,7 +83,7 @@ def test_what_the_api_server_refuses_is_also_refused_offline(api_server, raw, me
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
-def test_an_example_and_all_that_it_becomes_are_accepted(kubectl, example):
+def test_an_example_and_all_that_it_becomes_are_accepted(kubectl, pod_groups, example):
     documents = [
         each for each in yaml.safe_load_all(example.read_text()) if each["kind"] == "InferenceService"
     ]
@@ -136,8 +131,7 @@ def test_only_the_engine_needs_a_patch_to_pass_the_restricted_profile(kubectl):
     message = wait_until(refusal, "the profile to be enforced")
     assert set(re.findall(r'containers? "(\w+)"', message)) == {"engine"}
     assert '"sidecar"' not in message
-    recipe = re.search(r"```yaml\n(podTemplate:.*?)```", (ROOT / "docs/resource.md").read_text(), re.DOTALL)
-    _, patched = pods_of(children(service(metadata, **spec, **yaml.safe_load(recipe[1]))))
+    _, patched = pods_of(children(service(metadata, **spec, **restricted_recipe())))
     assert len(dry_run(kubectl, router, patched)) == 2
 
 

@@ -1,6 +1,9 @@
 """Small InferenceServices for tests, and short ways into what they render."""
 
+import re
 from pathlib import Path
+
+import yaml
 
 from tandem.api import names
 from tandem.render.check import check
@@ -112,3 +115,50 @@ def engine(role="decode", **spec):
 def value_of(each, flag):
     assert each["args"].count(flag) == 1, each["args"]
     return each["args"][each["args"].index(flag) + 1]
+
+
+def variables(each):
+    return {entry["name"]: entry.get("value", entry.get("valueFrom")) for entry in each["env"]}
+
+
+def as_the_kubelet_expands(text, defined):
+    return re.sub(r"\$\$|\$\(([^)]*)\)", lambda m: "$" if m[0] == "$$" else defined.get(m[1], m[0]), text)
+
+
+def pods_of(objects):
+    """The pods that workloads become: one of a Deployment, and each of a StatefulSet."""
+    pods = []
+    for each in objects:
+        name = each["metadata"]["name"]
+        if each["kind"] == "Deployment":
+            pods.append(_pod_of(each, name, {}, {}))
+        for rank in range(each["spec"]["replicas"]) if each["kind"] == "StatefulSet" else ():
+            labels = {names.RANK_LABEL: str(rank), "controller-revision-hash": f"{name}-{'0' * 10}"}
+            pods.append(_pod_of(each, f"{name}-{rank}", labels, {"hostname": f"{name}-{rank}"}))
+    return pods
+
+
+def _pod_of(workload, name, labels, spec):
+    template = workload["spec"]["template"]
+    metadata = template["metadata"] | {"name": name, "labels": template["metadata"]["labels"] | labels}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"] | spec}
+
+
+def as_started(template, name="engine"):
+    """The arguments and variables of a container's process, once the kubelet has expanded them."""
+    each, env = container(template, name), {}
+    fields = {f"metadata.labels['{key}']": value for key, value in template["metadata"]["labels"].items()}
+    for entry in each["env"]:
+        path = entry.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath")
+        env[entry["name"]] = fields.get(path) or as_the_kubelet_expands(entry.get("value", ""), env)
+    return [as_the_kubelet_expands(word, env) for word in each["args"]], env
+
+
+def example(name):
+    return yaml.safe_load((ROOT / f"examples/{name}.yaml").read_text())
+
+
+def restricted_recipe():
+    """The fields of `spec` that the docs give for the restricted Pod Security profile."""
+    page = (ROOT / "docs/resource.md").read_text()
+    return yaml.safe_load(re.search(r"```yaml\n(podTemplate:.*?)```", page, re.DOTALL)[1])

@@ -2,7 +2,6 @@ import argparse
 import dataclasses
 import importlib
 import json
-import re
 
 import msgspec
 import pytest
@@ -24,12 +23,14 @@ from tests.support.rendering import (
     IMAGE,
     LLAMACPP,
     ROOT,
+    as_the_kubelet_expands,
     children,
     container,
     engine,
     pod,
     service,
     value_of,
+    variables,
 )
 
 CPU = {"gpu": {"vendor": "none"}}
@@ -37,14 +38,6 @@ CPU = {"gpu": {"vendor": "none"}}
 
 def by_name(objects):
     return {(each["kind"], each["metadata"]["name"]): each for each in objects}
-
-
-def variables(each):
-    return {entry["name"]: entry.get("value", entry.get("valueFrom")) for entry in each["env"]}
-
-
-def as_the_kubelet_expands(text, defined):
-    return re.sub(r"\$\$|\$\(([^)]*)\)", lambda m: "$" if m[0] == "$$" else defined.get(m[1], m[0]), text)
 
 
 def test_the_committed_crd_is_current():
