@@ -100,7 +100,7 @@ def children(subject, image=IMAGE):
 
 
 def pod(role="decode", **spec):
-    return workloads(freeze(service(**spec), role, IMAGE), 1)[0]["spec"]["template"]
+    return workloads(freeze(service(**spec), role, IMAGE), 1)[-1]["spec"]["template"]
 
 
 def container(template, name):

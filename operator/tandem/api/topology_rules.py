@@ -1,8 +1,10 @@
 """Rules on parallelism, offload, storage and scheduling that hold for every engine."""
 
+import re
 from collections.abc import Iterator
 from typing import Final
 
+from tandem.api.base import SUBDOMAIN
 from tandem.api.faults import Fault, warning
 from tandem.api.rules import Rule
 from tandem.api.service import MIG_PREFIX, Service
@@ -38,9 +40,8 @@ def stated_gpus_cover_the_parallelism(service: Service) -> Iterator[Fault]:
 
 def mig_slices_work_alone(service: Service) -> Iterator[Fault]:
     for role in service.roles:
-        if (service.gpu(role).resource or "").startswith(MIG_PREFIX) and service.pool(
-            role
-        ).parallelism.gpus > 1:
+        sliced = (service.gpu(role).resource or "").startswith(MIG_PREFIX)
+        if sliced and service.pool(role).parallelism.gpus > 1:
             reason = "MIG slices cannot work together"
             yield Fault(f"spec.{role}.parallelism", reason, "use one slice a replica, or whole GPUs")
 
@@ -130,12 +131,14 @@ def rdma_devices_are_stated_once(service: Service) -> Iterator[Fault]:
     rdma = service.spec.rdma
     if rdma and rdma.count != 1 and not rdma.resource:
         yield Fault("spec.rdma.count", "counts a resource, and none is named", "set spec.rdma.resource")
-    for role in service.roles if rdma and rdma.resource else ():
+    if rdma is None or not rdma.resource:
+        return
+    for role in service.roles:
         resources = service.pool(role).resources
-        if rdma and rdma.resource in service.gpus(role):
+        if rdma.resource in service.gpus(role):
             yield Fault("spec.rdma.resource", "is the GPUs' resource", "name the RDMA device plugin's")
         for side, values in (("requests", resources.requests), ("limits", resources.limits)):
-            if rdma and rdma.resource in values:
+            if rdma.resource in values:
                 path = f"spec.{role}.resources.{side}.{rdma.resource}"
                 yield Fault(path, "is derived from rdma", "use spec.rdma.count")
 
@@ -146,6 +149,8 @@ def a_queue_belongs_to_a_gang_scheduler(service: Service) -> Iterator[Fault]:
         yield Fault(path, "means nothing without a gang scheduler", "set scheduling.gang, or remove it")
     elif scheduling.gang == "kueue" and not scheduling.queue:
         yield Fault(path, "is required by Kueue", "name a LocalQueue of this namespace")
+    elif scheduling.queue and not re.fullmatch(SUBDOMAIN, scheduling.queue):
+        yield Fault(path, "no queue can have this name", "write it in lower case, with no underscore")
 
 
 def a_pod_keeps_its_place_in_the_group(service: Service) -> Iterator[Fault]:

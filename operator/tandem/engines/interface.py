@@ -52,7 +52,7 @@ class Launch:
     max_sequences: int | None = None  # where it is known before the engine starts
     shared_memory: str | None = None  # what /dev/shm needs if the pool states nothing
     memory: str | None = None  # the request, if the pool states no memory
-    on_start: Sequence[str] = ()  # a command beside each start of an engine on one node
+    on_start: Sequence[str] = ()  # a command beside each start of the engine
     folders: Sequence[Folder] = ()
     ports: Mapping[str, int] = field(default_factory=dict)  # by name, where other pods are to find them
 

@@ -1,5 +1,6 @@
 """The pod of one pool: the engine, and the sidecar in front of it."""
 
+from collections.abc import Sequence
 from typing import Final
 
 from tandem.api import names
@@ -43,6 +44,9 @@ def pod(service: Service, role: Role, image: TandemImage) -> Object:
         toleration = {"key": resource, "operator": "Exists", "effect": "NoSchedule"}
         if toleration not in tolerations:
             tolerations.append(toleration)
+    if template["spec"].get("hostNetwork"):
+        # It would get the node's DNS, and find neither its peers nor its leader.
+        template["spec"].setdefault("dnsPolicy", "ClusterFirstWithHostNet")
     return template
 
 
@@ -69,8 +73,7 @@ def bare_pod(service: Service, role: Role, image: TandemImage) -> Object:
         ports=launch.ports,
         ipc_lock=bool(service.spec.rdma and service.spec.rdma.ipc_lock),
         node_selector={product_label: product} if product and product_label else {},
-        # A worker has no port, so only this file tells its sidecar of a new run.
-        on_start=["touch", f"{RUN_DIR}/{STARTED_MARKER}"] if group_env else list(launch.on_start),
+        on_start=_announced(launch.on_start) if group_env else list(launch.on_start),
         shared_memory=pool.shared_memory or launch.shared_memory,
         volumes=volumes,
         mounts=mounts,
@@ -80,6 +83,12 @@ def bare_pod(service: Service, role: Role, image: TandemImage) -> Object:
     )
     base = merge({"spec": proxy.pod_spec(service, image) | {"initContainers": [sidecar]}}, own, "engine-pod")
     return merge(base, gangs.pod_patch(service.spec.scheduling), "spec.scheduling")
+
+
+def _announced(on_start: Sequence[str]) -> list[str]:
+    """A worker has no port, so only a file tells its sidecar of a new run. A hook takes one command."""
+    marker = f"{RUN_DIR}/{STARTED_MARKER}"
+    return ["sh", "-c", 'touch "$0" && exec "$@"', marker, *on_start] if on_start else ["touch", marker]
 
 
 def _taints(service: Service, role: Role) -> list[str]:

@@ -12,6 +12,7 @@ from tandem.engines.vllm.release import release
 Config = dict[str, Any]
 
 DISK_MOUNT: Final = "/var/lib/tandem/kv"
+TIERING_SPEC: Final = "TieringOffloadingSpec"
 ASCEND_BLOCK_SIZE: Final = 128
 ASCEND_NATIVE_OFFLOAD: Final = (0, 27)  # vllm-ascend moved its spec, which has taken bytes since
 MOONCAKE_PORT: Final = 36000  # one a chip from here, above the random ports of a node with 16 chips
@@ -104,5 +105,5 @@ def _offloading(service: Service, role: Role, offload: Offload) -> Config:
         derived["block_size"] = offload.block_size
     if offload.disk:
         tiers = [{"type": "fs", "root_dir": DISK_MOUNT}]
-        derived |= {"spec_name": "TieringOffloadingSpec", "secondary_tiers": tiers}
+        derived |= {"spec_name": TIERING_SPEC, "secondary_tiers": tiers}
     return _connector("OffloadingConnector", "kv_both", derived, offload.extra)

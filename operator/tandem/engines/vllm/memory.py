@@ -21,6 +21,14 @@ def tier_bytes(service: Service, role: Role) -> int:
     return int(amount(offload.cpu)) // min(shape.data, shape.nodes)
 
 
+def tier_is_pinned(service: Service, role: Role) -> bool:
+    """Whether it is made of PyTorch's pinned tensors, each of which is rounded up to a power of two."""
+    offload, vendor = service.offload(role), service.vendor(role)
+    if offload is None or offload.disk or vendor == "none":
+        return False
+    return vendor == "amd" or not tier_is_in_shared_memory(service, role)
+
+
 def shared_memory(service: Service, role: Role) -> int:
     size = SHARED_A_GPU * service.pool(role).parallelism.gpus_a_pod
     if (offload := service.offload(role)) and tier_is_in_shared_memory(service, role):
@@ -34,7 +42,17 @@ def request(service: Service, role: Role) -> int | None:
     gpus = pool.parallelism.gpus_a_pod
     if not tier and gpus == 1 and pool.shared_memory is None:
         return None
-    size = tier + SHARED_A_GPU * gpus
-    if pool.shared_memory is not None:
-        size = int(amount(pool.shared_memory)) + (0 if tier_is_in_shared_memory(service, role) else tier)
-    return size + PROCESS_A_GPU * gpus
+    if pool.shared_memory is None:
+        return least(service, role)
+    beside = _tier_at_most(service, role) if tier_is_pinned(service, role) else 0
+    return max(int(amount(pool.shared_memory)) + beside, tier) + PROCESS_A_GPU * gpus
+
+
+def least(service: Service, role: Role) -> int:
+    """What a pod should be allowed: the tier, the other files in /dev/shm, and the processes."""
+    gpus = service.pool(role).parallelism.gpus_a_pod
+    return _tier_at_most(service, role) + (SHARED_A_GPU + PROCESS_A_GPU) * gpus
+
+
+def _tier_at_most(service: Service, role: Role) -> int:
+    return tier_bytes(service, role) * (2 if tier_is_pinned(service, role) else 1)

@@ -26,6 +26,7 @@ _BACKENDS: Final[dict[str, tuple[Version, Version | None]]] = {
 }
 _DERIVED_KEYS: Final = {"cpu_bytes_to_use": "cpu", "num_cpu_blocks": "blocks", "block_size": "blockSize"}
 _NIXL_PORT: Final = 5600
+_MEETING_PORTS: Final = {29501, 29550}  # where ranks find their leader
 
 
 def _text(version: Version) -> str:
@@ -88,7 +89,7 @@ def offload_is_sized_in_the_engines_unit(service: Service) -> Iterator[Fault]:
     version = release(service)
     for role in service.roles:
         offload, ascend = service.offload(role), service.vendor(role) == "ascend"
-        if offload is None or version < (0, 11):
+        if offload is None or version < (0, 11) or (offload.cpu and offload.blocks):
             continue
         engine = f"{'vllm-ascend' if ascend else 'vLLM'} {service.engine_version}"
         if offload.cpu and version < (connectors.ASCEND_NATIVE_OFFLOAD if ascend else (0, 14)):
@@ -109,16 +110,42 @@ def the_cpu_tier_fits(service: Service) -> Iterator[Fault]:
             continue
         path, size = service.offload_path(role, "cpu"), quantity(tier)
         limit, request = pool.resources.limits.get("memory"), pool.resources.requests.get("memory")
-        in_shared = connectors.tier_is_in_shared_memory(service, role)
+        pinned, least = memory.tier_is_pinned(service, role), memory.least(service, role)
+        in_shared = connectors.tier_is_in_shared_memory(service, role) and not pinned
         if limit is not None and amount(limit) <= tier:
             reason = f"{size} leaves nothing of {role}'s memory limit of {limit}"
             yield Fault(path, reason, f"lower it, or raise spec.{role}.resources.limits.memory")
+        elif limit is not None and amount(limit) < least:
+            cause = "can take twice its size as pinned memory" if pinned else "counts against it"
+            reason = f"{limit} may get the engine killed: the CPU tier of {size} {cause}"
+            yield warning(f"spec.{role}.resources.limits.memory", reason, f"raise it to {quantity(least)}")
         elif request is not None and amount(request) <= tier:
             reason = f"{request} does not cover the CPU tier of {size}, so the node may evict the pod"
             yield warning(f"spec.{role}.resources.requests.memory", reason, "remove it, and it is derived")
         if in_shared and pool.shared_memory is not None and amount(pool.shared_memory) <= tier:
             reason = f"{pool.shared_memory} is too small: the CPU tier of {size} is a file in /dev/shm"
             yield Fault(f"spec.{role}.sharedMemory", reason, "remove it, and it is derived")
+
+
+def a_tier_in_blocks_has_its_memory_stated(service: Service) -> Iterator[Fault]:
+    for role in service.roles:
+        offload, resources = service.offload(role), service.pool(role).resources
+        if offload and offload.blocks and "memory" not in resources.requests | resources.limits:
+            reason = f"is not set, and a count of blocks does not say how much {role}'s CPU tier takes"
+            fix = "set it to cover the tier and the engine"
+            yield warning(f"spec.{role}.resources.requests.memory", reason, fix)
+
+
+def extra_leaves_the_disk_tier_in_effect(service: Service) -> Iterator[Fault]:
+    for role in service.roles:
+        offload, path = service.offload(role), service.offload_path(role, "extra")
+        if offload is None or offload.disk is None:
+            continue
+        if "secondary_tiers" in offload.extra:
+            yield Fault(f"{path}.secondary_tiers", "would replace the disk tier", "keep it or offload.disk")
+        name = offload.extra.get("spec_name", connectors.TIERING_SPEC)
+        if name != connectors.TIERING_SPEC and "spec_module_path" not in offload.extra:
+            yield Fault(f"{path}.spec_name", f"{name} has no tier below it", "keep it or offload.disk")
 
 
 def offload_blocks_hold_whole_device_blocks(service: Service) -> Iterator[Fault]:
@@ -181,6 +208,11 @@ def the_pools_can_exchange_blocks(service: Service) -> Iterator[Fault]:
     if decode.pipeline > 1:
         reason = "an engine that receives KV cannot have pipeline stages"
         yield Fault(f"{path}.pipeline", reason, "use tensor instead, or remove spec.prefill")
+    if prefill.pipeline > 1 and service.connector == "nixl" and release(service) < (0, 35):
+        # 0.33 pulls from the first stage alone, and 0.35 from all. 0.34 has not been read.
+        report = Fault if release(service) < (0, 34) else warning
+        reason = f"NIXL in vLLM {service.engine_version} is not known to read more than the first stage"
+        yield report("spec.prefill.parallelism.pipeline", reason, "use tensor instead, or vLLM 0.35")
 
 
 def experts_have_gpus_to_spread_over(service: Service) -> Iterator[Fault]:
@@ -239,6 +271,8 @@ def events_have_free_ports(service: Service) -> Iterator[Fault]:
         taken = {INFERENCE_PORT, ADMIN_PORT, ENGINE_PORT}
         if service.connector == "nixl":
             taken |= set(range(_NIXL_PORT, _NIXL_PORT + ranks))
+        if ranks > 1 or service.pool(role).parallelism.nodes > 1:
+            taken |= _MEETING_PORTS
         if clash := [
             port for port in range(events.port, events.port + ranks) if port in taken or port > 65535
         ]:
@@ -254,6 +288,8 @@ RULES: Final[tuple[Rule, ...]] = (
     choices_exist_in_this_version,
     offload_is_sized_in_the_engines_unit,
     the_cpu_tier_fits,
+    a_tier_in_blocks_has_its_memory_stated,
+    extra_leaves_the_disk_tier_in_effect,
     offload_blocks_hold_whole_device_blocks,
     the_platform_can_offload,
     the_connector_suits_the_platform,
