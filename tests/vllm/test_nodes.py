@@ -53,6 +53,5 @@ def test_two_pods_answer_as_one_and_again_after_the_worker_is_killed(
     wait_until(lambda: namespace.container(leader)["restartCount"], "the leader to restart too")
     assert wait_until(answer, "an answer from the restarted group", 600) == " 7, 8, 9"
     namespace.wait_condition("wide", "Ready")
-    restarts = [namespace.container(pod)["restartCount"] for pod in (leader, worker)]
-    print("restarts of leader and worker:", restarts)
-    assert restarts[0] <= 2
+    # vLLM's leader may also exit by itself, and a worker's run that met the old leader ends with it.
+    assert namespace.container(leader)["restartCount"] <= 2
