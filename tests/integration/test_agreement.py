@@ -5,7 +5,10 @@ import json
 import pytest
 
 from sandbox.process import SandboxError
+from tandem.api import crd
+from tandem.api.spec import Spec
 from tandem.cli import documents, main
+from tandem.render.check import check
 from tests.support.rendering import EXAMPLES, FULL, children, manifest, service
 
 
@@ -79,6 +82,53 @@ def test_validate_and_kubectl_apply_agree(api_server, tmp_path, name):
     content, file = (ACCEPTED | REFUSED)[name], tmp_path / "in.yaml"
     file.write_bytes(content.encode() if isinstance(content, str) else content)
     assert (passes(file), bool(applies(api_server.kubectl, file))) == (name in ACCEPTED,) * 2
+
+
+ODD_VALUES = (
+    "",
+    " a",
+    "a\n",
+    "é",
+    "x" * 300,
+    "1e3",
+    "+1",
+    "1.Gi",
+    "1.5s",
+    -1,
+    0,
+    0.5,
+    2**31,
+    True,
+    [],
+    [""],
+    {},
+)
+
+
+def odd_specs(schema):
+    """Each odd value at each place in the schema, one at a time."""
+    yield from ODD_VALUES
+    for key, inner in schema.get("properties", {}).items():
+        others = dict.fromkeys(schema.get("required", ()), "a")
+        yield from (others | {key: value} for value in odd_specs(inner))
+    if "items" in schema:
+        yield from ([value] for value in odd_specs(schema["items"]))
+    if isinstance(schema.get("additionalProperties"), dict):
+        yield from ({"cpu": value} for value in odd_specs(schema["additionalProperties"]))
+
+
+def test_an_odd_value_that_passes_in_any_field_also_applies(api_server, tmp_path):
+    fields = dict(crd.schema_of(Spec)["properties"])
+    del fields["prefill"]  # the same schema as decode
+    specs = [{key: value} for key, schema in fields.items() for value in odd_specs(schema)]
+    for spec in specs:
+        if isinstance(spec.get("model"), dict) and spec["model"].get("uri") == "a":
+            spec["model"]["uri"] = "hf://org/model"
+    objects = [manifest({"name": f"odd-{index}"}, prefill={}, **spec) for index, spec in enumerate(specs)]
+    passing = [each for each in objects if check(each).service]
+    assert 100 < len(passing) < len(objects)
+    (tmp_path / "in.json").write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": passing}))
+    api_server.kubectl("create", "--dry-run=server", "-o", "name", "-f", tmp_path / "in.json")
 
 
 def test_values_are_read_as_kubectl_reads_them(api_server, tmp_path):

@@ -49,7 +49,7 @@ def test_faults_of_shape_and_of_rules_come_together():
         ({"engine": {"version": "0.21.0"}, "prefill": {}}, "spec.prefill"),
         ({"engine": {"args": ["other-model"]}}, "spec.engine.args[0]"),
         ({"engine": {"args": ["--seed 1"]}}, "spec.engine.args[0]"),
-        ({"engine": {"args": ["--seed", "1\0"]}}, "spec.engine.args[1]"),
+        ({"engine": {"args": ["--tokenizer", "1\0"]}}, "spec.engine.args[1]"),
         ({"engine": {"env": [{"name": "VLLM_API_KEY", "value": "k"}]}}, "spec.engine.env[0]"),
         ({"engine": {"env": [{"name": "A"}, {"name": "A"}]}}, "spec.engine.env[1].name"),
         ({"engine": {"env": [{"name": "A", "valueFrom": {}}]}}, "spec.engine.env[0].valueFrom"),

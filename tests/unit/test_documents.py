@@ -119,6 +119,21 @@ def test_a_service_that_would_overwrite_another_warns(validate):
     assert places(validate(f"{GOOD}---\n{GOOD}")) == [(13, "warning", "metadata.name")]
 
 
+def test_an_empty_prefill_line_warns_that_there_is_no_pool(validate):
+    assert places(validate(GOOD + "  prefill:\n")) == [(9, "warning", "spec.prefill")]
+    assert validate(GOOD + "  prefill: {}\n")["findings"][0]["path"] == "spec.model.revision"
+
+
+def test_an_unquoted_number_hides_no_other_fault_of_args(validate):
+    result = validate(GOOD + "  decode: {args: [--swap-space, 4, --enforce-egar]}")
+    assert sorted(path for *_, path in places(result)) == [f"spec.decode.args[{n}]" for n in range(3)]
+
+
+def test_flags_are_not_judged_by_a_version_that_could_not_be_read(validate):
+    text = GOOD.replace('"0.35.0"', "0.6, args: [--worker-use-ray]")
+    assert places(validate(text)) == [(6, "error", "spec.engine.version")]
+
+
 def test_a_status_that_this_release_does_not_know_warns(validate):
     assert places(validate(GOOD + "status: {phase: Running}")) == [(9, "warning", "status")]
 
@@ -149,6 +164,9 @@ def test_folders_are_read_to_the_depth_that_is_asked(validate, tmp_path):
         ("a:\n\tb: 1", "not tabs"),
         ("name: {{ .Values.name }}", "helm template"),
         (GOOD.encode("utf-16-le"), "save it as UTF-8"),
+        ("```yaml\na: 1", "code fence"),
+        ("a:\u00a0b\nc: 1", "line 1 has the character U+00A0"),
+        (GOOD.replace("name:", "generateName:"), "cannot use generateName"),
         ("a: \x1b", "control character"),
         ("replicas: 1", "needs apiVersion and kind"),
     ],

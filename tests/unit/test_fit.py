@@ -104,13 +104,28 @@ def test_a_multimodal_model_is_sized_by_its_text_model(fit):
     [
         (LLAMA_70B, 4096, "tensor: 2"),
         (LLAMA_70B, 131072, "tensor: 4"),
-        (LLAMA_405B, 32768, "tensor: 8, pipeline: 2 (or tensor: 16)"),
+        (LLAMA_405B, 32768, "tensor: 8, pipeline: 2 (or tensor: 16), with nodes: 2 at 8 GPUs a node"),
     ],
 )
 def test_a_model_that_is_too_large_is_refused_with_the_smallest_parallelism(fit, model, length, advice):
     fault = fit(model, model={"maxLength": length})[1]["parallelism"]
     assert fault.severity == "error"
     assert fault.fix.endswith(advice)
+
+
+def test_a_pool_that_receives_kv_is_not_advised_a_pipeline(tmp_path):
+    subject = service(model=URI | {"maxLength": 8192}, prefill={})
+    prefill, decode = Survey(80 * GIB, models.write(tmp_path, LLAMA_405B)).of(subject)[1]
+    assert "pipeline: 2" in prefill.fix
+    assert decode.fix.endswith("fits, tensor: 16, with nodes: 2 at 8 GPUs a node")
+
+
+def test_the_fit_is_judged_together_with_other_faults(tmp_path, capsys):
+    file = models.write(tmp_path, LLAMA_70B) / "in.json"
+    file.write_text(json.dumps(manifest(engine={"version": "0.33.0", "args": ["--swap-space", "4"]})))
+    assert main(["validate", "-f", str(file), "--model-dir", str(tmp_path), "--gpu-memory", "80g"]) == 1
+    out, err = capsys.readouterr()
+    assert ("--swap-space" in err, "does not fit" in err, "80.0 GiB" in out) == (True, True, True)
 
 
 def test_the_length_that_is_suggested_fits(fit):

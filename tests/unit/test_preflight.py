@@ -194,6 +194,16 @@ def tensors(prefill, decode):
         (EXPANDABLE | {"prefill": {}}, EXPANDABLE, "engine.env[0]"),
         (EXPANDABLE | TIER, EXPANDABLE | TIER | {"args": "--enable-sleep-mode"}, "engine.env[0]"),
         ({"env": {"VLLM_PORT": "tcp://vllm:80"}}, {"env": {"VLLM_PORT": "9000"}}, "engine.env[0]"),
+        (
+            {"args": "--enable-log-outputs"},
+            {"args": "--enable-log-outputs --enable-log-requests"},
+            "engine.args[0]",
+        ),
+        (
+            {"decode": {"resources": {"limits": {"memory": "512m"}}}},
+            {"decode": {"resources": {"limits": {"memory": "16Gi"}}}},
+            "decode.resources.limits.memory",
+        ),
         (tensors(2, 3), tensors(4, 2), "decode.parallelism.tensor"),
         (pool(2) | {"prefill": {}}, pool(2), "decode.parallelism.pipeline"),
         (
@@ -239,6 +249,14 @@ def test_chunked_prefill_is_off_by_default_on_an_old_version():
         ({"nodeSelector": {"gpu": True}}, "nodeSelector.gpu", "put it in quotes"),
         ({"containers": [{"name": "engine", "resource": {}}]}, "containers[0].resource", "resources?"),
         ({"containers": [{"name": "vllm"}]}, "containers[name=vllm]", "engine"),
+        (
+            {
+                "volumes": [{"name": "weights", "emptyDir": {}}],
+                "containers": [{"name": "engine", "volumeMounts": [{"name": "weight", "mountPath": "/w"}]}],
+            },
+            "containers[0].volumeMounts[0].name",
+            "did you mean weights?",
+        ),
         ({"tolerations": [{"efect": "NoSchedule"}]}, "tolerations[0].efect", "did you mean effect?"),
         (
             {"volumes": [{"name": "v", "emptyDir": {"sizeLimit": "1GB"}}]},
@@ -250,6 +268,18 @@ def test_chunked_prefill_is_off_by_default_on_an_old_version():
 def test_a_slip_in_a_pod_template_is_refused_with_a_suggestion(fields, path, fix):
     ((key, fault),) = found("0.35.0", podTemplate={"spec": fields}).items()
     assert (key, fix in fault.fix) == (f"error podTemplate.spec.{path}", True)
+
+
+def test_a_pool_may_supply_the_volume_that_the_service_mounts():
+    mount = {"containers": [{"name": "engine", "volumeMounts": [{"name": "v", "mountPath": "/v"}]}]}
+    volume = {"podTemplate": {"spec": {"volumes": [{"name": "v", "emptyDir": {}}]}}}
+    assert not found("0.35.0", podTemplate={"spec": mount}, decode=volume)
+
+
+@pytest.mark.parametrize(("name", "warns"), [("engin", True), ("kserve-container", True), ("logs", False)])
+def test_a_new_container_that_looks_meant_as_the_engine_warns(name, warns):
+    faults = found("0.35.0", podTemplate={"spec": {"containers": [{"name": name, "image": "i"}]}})
+    assert list(faults) == ["warning podTemplate.spec.containers[0].name"] * warns
 
 
 @pytest.mark.parametrize(

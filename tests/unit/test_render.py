@@ -203,13 +203,13 @@ def test_llamacpp_gets_a_context_for_every_slot():
 def test_a_pools_settings_win_key_by_key():
     rendered = engine(
         engine={
-            "args": ["--seed", "1", "--allowed-origins", "a", "b", "--max-logprobs", "-1"],
+            "args": ["--seed", "1", "--logits-processors", "a", "b", "--max-logprobs", "-1"],
             "env": [{"name": "A", "value": "1"}, {"name": "VLLM_HOST_IP", "value": "mine"}],
         },
         gpu={"vendor": "amd", "count": 2, "memoryFraction": 0.5},
-        decode={"args": ["--allowed_origins=c"], "env": [{"name": "A", "value": "2"}], "gpu": {"count": 1}},
+        decode={"args": ["--logits_processors=c"], "env": [{"name": "A", "value": "2"}], "gpu": {"count": 1}},
     )
-    assert rendered["args"][-5:] == ["--seed", "1", "--max-logprobs", "-1", "--allowed_origins=c"]
+    assert rendered["args"][-5:] == ["--seed", "1", "--max-logprobs", "-1", "--logits_processors=c"]
     wanted = {"VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "75", "A": "2", "VLLM_HOST_IP": "mine"}
     assert variables(rendered).items() >= wanted.items()
     assert len(rendered["env"]) == len(variables(rendered))

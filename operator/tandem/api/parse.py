@@ -4,9 +4,10 @@ import contextlib
 import copy
 import difflib
 import json
+import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, reduce
 from typing import Any, Final
 
 from pydantic import ValidationError
@@ -121,7 +122,12 @@ def _envelope(raw: Mapping[str, Any]) -> Iterator[Fault]:
 def _metadata(metadata: Mapping[str, Any]) -> Iterator[Fault]:
     name, namespace = metadata.get("name"), metadata.get("namespace")
     namespace = "default" if namespace in (None, "") else namespace
-    if not (isinstance(name, str) and len(name) <= names.MAX_NAME and re.fullmatch(names.NAME_PATTERN, name)):
+    if name is None:
+        fix = "add it" + ("; kubectl apply cannot use generateName" if "generateName" in metadata else "")
+        yield Fault("metadata.name", "is required", fix)
+    elif not (
+        isinstance(name, str) and len(name) <= names.MAX_NAME and re.fullmatch(names.NAME_PATTERN, name)
+    ):
         fix = f"use at most {names.MAX_NAME} lower-case letters, digits and hyphens, starting with a letter"
         yield Fault("metadata.name", f"{_show(name)} cannot name a Service", fix)
     if not (isinstance(namespace, str) and re.fullmatch("[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace)):
@@ -172,6 +178,10 @@ def _pruned(value: Any, schema: crd.Schema) -> Any:
 def _without(raw: Any, details: Sequence[ErrorDetails]) -> Any:
     rest = copy.deepcopy(raw)
     for each in details:
+        if _is_unquoted_word(each):  # dropping the list would hide the faults of its other words
+            with contextlib.suppress(LookupError, TypeError):
+                reduce(operator.getitem, each["loc"][:-1], rest)[each["loc"][-1]] = json.dumps(each["input"])
+            continue
         location = each["loc"][:-1] if each["type"] == "missing" else each["loc"]
         holder = rest
         for index, key in enumerate(location):
@@ -183,6 +193,10 @@ def _without(raw: Any, details: Sequence[ErrorDetails]) -> Any:
     if isinstance(model := rest.get("model"), dict):
         model.setdefault("uri", "hf://unknown/unknown")
     return rest
+
+
+def _is_unquoted_word(error: ErrorDetails) -> bool:
+    return error["loc"][-2:-1] == ("args",) and isinstance(error["input"], int | float)
 
 
 def _fault(error: ErrorDetails) -> Fault:

@@ -82,6 +82,19 @@ def resources_can_be_scheduled(service: Service) -> Iterator[Fault]:
                 yield Fault(f"{base}.requests.{name}", reason, "lower it, or raise the limit")
 
 
+def memory_has_its_unit(service: Service) -> Iterator[Fault]:
+    """Kubernetes takes 16 for bytes and 512m for half a byte, and the container then never starts."""
+    for role in service.roles:
+        resources = service.pool(role).resources
+        for side, values, report in (
+            ("requests", resources.requests, warning),
+            ("limits", resources.limits, Fault),
+        ):
+            if "memory" in values and 0 < amount(values["memory"]) < 1 << 20:
+                path, reason = f"spec.{role}.resources.{side}.memory", f"{values['memory']} is less than 1Mi"
+                yield report(path, reason, "write a size with its unit, such as 16Gi or 512Mi")
+
+
 def shared_memory_fits(service: Service) -> Iterator[Fault]:
     for role in service.roles:
         pool, path = service.pool(role), f"spec.{role}.sharedMemory"
@@ -165,6 +178,7 @@ RULES: Final[tuple[Rule, ...]] = (
     cpu_pools_have_no_gpu_settings,
     paired_pools_share_a_vendor,
     resources_can_be_scheduled,
+    memory_has_its_unit,
     shared_memory_fits,
     a_step_holds_every_sequence,
     variables_have_one_source,

@@ -50,6 +50,7 @@ class Manifest:
     document: Document
     name: str | None
     service: Service | None  # None if it has errors
+    draft: Service | None = None  # see Checked
 
     def finding(self, fault: Fault, line: int | None = None) -> Finding:
         line = line or self.document.node.line_of(fault.path)
@@ -154,8 +155,9 @@ def _checked(document: Document, namespace: str | None) -> tuple[Manifest, list[
         raw = raw | {"metadata": metadata | {"namespace": namespace}}
     checked = check(raw)
     repeats = list(_repeats(refused))
-    findings = [*repeats, *map(refused.finding, (*checked.errors, *checked.warnings, *_status_faults(raw)))]
-    return Manifest(document, name, None if repeats else checked.service), findings
+    faults = (*checked.errors, *checked.warnings, *_empty_pool(raw), *_status_faults(raw))
+    findings = [*repeats, *map(refused.finding, faults)]
+    return Manifest(document, name, None if repeats else checked.service, checked.draft), findings
 
 
 def _applied_bytes(raw: dict[str, Any], metadata: dict[str, Any]) -> int:
@@ -168,6 +170,15 @@ def _applied_bytes(raw: dict[str, Any], metadata: dict[str, Any]) -> int:
     )
     copy = raw | {"metadata": metadata | {"annotations": own}}
     return len(json.dumps([own, copy], separators=(",", ":"), ensure_ascii=False).encode(errors="replace"))
+
+
+def _empty_pool(raw: dict[str, Any]) -> Iterator[Fault]:
+    """Only the file shows this: the API server drops a null before the operator sees it."""
+    if isinstance(spec := raw.get("spec"), dict) and spec.get("prefill", {}) is None:
+        reason = "is empty, which means no prefill pool"
+        yield warning(
+            "spec.prefill", reason, "write prefill: {} for one with the defaults, or remove the line"
+        )
 
 
 def _status_faults(raw: dict[str, Any]) -> Iterator[Fault]:

@@ -34,6 +34,7 @@ _INTEGER: Final = re.compile("[-+]?(0[xX][0-9a-fA-F]+|0[oO][0-7]+|0[bB][01]+|(?P
 _FLOAT: Final = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _NOT_FINITE: Final = re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)")
 _TAGGED: Final = {"bool": (bool,), "int": (int,), "float": (int, float), "null": (type(None),)}
+_ODD_SPACE: Final = re.compile("[\u00a0\u2000-\u200b\u202f\u3000]")  # as in text copied from a web page
 _JSON_TOKEN: Final = re.compile(r'"(?:[^"\\]++|\\.)*+"|[\[\]{}\n]|[^\s,:\[\]{}]+')
 
 
@@ -119,10 +120,18 @@ def parse_yaml(text: str, first_line: int, allowance: Allowance) -> Node:
         if "nesting depth" in problem:  # libyaml looks ahead, and may reach a limit of its own first
             raise _too_deep(first_line + index) from error
         shown = "".join(text.splitlines()[index : index + 1])
-        if "{{" in shown:
+        odd = _ODD_SPACE.search("\n".join(text.splitlines()[: index + 1]))
+        if shown.startswith("```"):
+            fix = "remove the Markdown code fence"
+        elif "{{" in shown:
             fix = "if this is a chart's template, check the output of helm template"
         elif "\t" in shown:
             fix = "indent with spaces, not tabs"
+        elif odd:
+            line = first_line + odd.string.count("\n", 0, odd.start())
+            fix = (
+                f"line {line} has the character U+{ord(odd[0]):04X}, which only looks like a space: retype it"
+            )
         else:
             fix = "check the indentation, quotes and brackets up to here"
         raise Malformed(first_line + index, f"is not valid YAML or JSON: {problem}", fix) from error

@@ -1,11 +1,14 @@
 """`tandem validate`: exit 0, or 1 with every fault and its place."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
+import os
 import re
 from pathlib import Path
 
+from tandem.api.faults import Fault
 from tandem.api.units import QUANTITY, amount
 from tandem.cli import manifests
 from tandem.cli.manifests import Manifest
@@ -31,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model-dir",
         metavar="FOLDER",
-        type=Path,
+        type=_folder,
         help="read the model here instead of at model.uri, as for pvc://; implies --fit",
     )
 
@@ -43,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     )
     results: list[tuple[Manifest, bool, list[PoolFit]]] = []
     for manifest in loaded.manifests:
-        pools, faults = survey.of(manifest.service) if survey and manifest.service else ([], [])
+        pools, faults = _fit(survey, manifest) if survey else ([], [])
         loaded.findings.extend(map(manifest.finding, faults))
         valid = manifest.service is not None and all(fault.severity != "error" for fault in faults)
         results.append((manifest, valid, pools))
@@ -58,6 +61,16 @@ def run(args: argparse.Namespace) -> int:
                 verdict = f"{manifest.name} {'is valid' if valid else 'cannot run as it is'}"
                 print(printable([f"{manifest.document.file}: {verdict}", *_table(pools)]))
     return 0 if loaded.valid else 1
+
+
+def _fit(survey: Survey, manifest: Manifest) -> tuple[list[PoolFit], list[Fault]]:
+    if manifest.service:
+        return survey.of(manifest.service)
+    # All faults should come together, but an engine need not be able to size what its rules refuse.
+    with contextlib.suppress(Exception):
+        if manifest.draft:
+            return survey.of(manifest.draft)
+    return [], []
 
 
 def _entry(manifest: Manifest, valid: bool, pools: list[PoolFit]) -> dict[str, object]:
@@ -102,9 +115,17 @@ def _table(pools: list[PoolFit]) -> list[str]:
     return [f"  {line}" for line in table(header, rows)] if pools else []
 
 
+def _folder(text: str) -> Path:
+    if not os.path.isdir(text):  # noqa: PTH112 - Path.is_dir raises where it may not look
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is no folder; name the one with config.json or the GGUF file"
+        )
+    return Path(text)
+
+
 def _memory(text: str) -> int:
-    # A card sold as 80GB holds about 80 GiB.
-    quantity = re.sub(r" ?([MGT])i?B$", lambda unit: f"{unit[1].upper()}i", text, flags=re.IGNORECASE)
+    # A card sold as 80GB or 80G holds about 80 GiB.
+    quantity = re.sub(r" ?([MGT])i?B?$", lambda unit: f"{unit[1].upper()}i", text, flags=re.IGNORECASE)
     if not re.fullmatch(QUANTITY, quantity) or not 1 << 20 <= amount(quantity) <= 1 << 50:
         raise argparse.ArgumentTypeError(
             f"{text!r} is no GPU's memory; write a size with its unit, such as 80Gi"

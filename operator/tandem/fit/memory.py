@@ -44,6 +44,7 @@ class Problem:
     sizing: Sizing
     memory: int | None
     on_cpu: bool = False
+    receives_kv: bool = False  # and so can have no pipeline stages
 
     def split(self, tensor: int, pipeline: int) -> "Problem":
         sizing = dataclasses.replace(self.sizing, tensor=tensor, pipeline=pipeline)
@@ -184,7 +185,12 @@ def _smallest(problem: Problem) -> str | None:
         splits = [(1, count) for count in range(1, _GPUS_A_NODE + 1)]
     else:
         sizes = [each for each in range(1, _GPUS_A_NODE + 1) if _divides(problem.shape, each)]
-        splits = [(each, 1) for each in sizes] + [(sizes[-1], n) for n in range(2, _MOST_STAGES + 1)]
+        wider = [(n * _GPUS_A_NODE, 1) for n in range(2, _MOST_STAGES + 1)]
+        splits = [(each, 1) for each in sizes] + (
+            [split for split in wider if _divides(problem.shape, split[0])]
+            if problem.receives_kv
+            else [(sizes[-1], n) for n in range(2, _MOST_STAGES + 1)]
+        )
     for tensor, pipeline in splits:
         if _is_short(problem.split(tensor, pipeline)):
             continue
@@ -194,6 +200,8 @@ def _smallest(problem: Problem) -> str | None:
         wide = tensor * pipeline
         if pipeline > 1 and _divides(problem.shape, wide) and not _is_short(problem.split(wide, 1)):
             text += f" (or tensor: {wide})"
+        if wide > _GPUS_A_NODE:
+            text += f", with nodes: {pipeline if pipeline > 1 else wide // _GPUS_A_NODE} at 8 GPUs a node"
         return f"use the smallest parallelism that fits, {text}"
     return None
 

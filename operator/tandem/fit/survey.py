@@ -31,7 +31,8 @@ class Survey:
                 model = self._checkpoint(service, sizing.gguf)
                 on_cpu, available = service.vendor(role) == "none", self._memory(service, role)
                 figures = shape(model.config, sizing.overrides)
-                problem = Problem(role, figures, model.file_bytes, sizing, available, on_cpu)
+                receives_kv = role == "decode" and service.spec.prefill is not None
+                problem = Problem(role, figures, model.file_bytes, sizing, available, on_cpu, receives_kv)
                 pools.append(memory.estimate(problem))
                 faults += memory.faults(problem)
                 if available is None and not on_cpu:

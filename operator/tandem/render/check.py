@@ -14,7 +14,7 @@ from tandem.api.parse import parse
 from tandem.api.rules import RULES
 from tandem.api.service import Service
 from tandem.engines.catalog import ENGINES, resolve_version
-from tandem.render import engine_pod, overlay
+from tandem.render import engine_pod, overlay, pod_rules
 from tandem.render.image import TandemImage
 from tandem.render.shared import ROUTER_PATCH, bare_router_pod
 from tandem.render.template import Object
@@ -29,12 +29,13 @@ class Checked:
     service: Service | None  # None exactly when there are errors
     errors: tuple[Fault, ...] = ()
     warnings: tuple[Fault, ...] = ()
+    draft: Service | None = None  # even with errors, if every field has its shape; never to be rendered
 
 
 def check(raw: object) -> Checked:
     """Judges an object as the API server returns it. It reports all faults together, and never raises."""
     try:
-        service, faults = _judge(raw)
+        service, faults, is_whole = _judge(raw)
     except Exception as error:  # one object must never stop the operator
         _log.exception("A check failed")
         fault = Fault("spec", f"could not be checked ({error!r})", "report this as a bug in Tandem")
@@ -42,15 +43,15 @@ def check(raw: object) -> Checked:
     distinct = dict.fromkeys(faults)
     errors = tuple(fault for fault in distinct if fault.severity == "error")
     warnings = tuple(fault for fault in distinct if fault.severity == "warning")
-    return Checked(None if errors else service, errors, warnings)
+    return Checked(None if errors else service, errors, warnings, service if is_whole else None)
 
 
-def _judge(raw: object) -> tuple[Service | None, list[Fault]]:
+def _judge(raw: object) -> tuple[Service | None, list[Fault], bool]:
     if unfit := _not_json(raw.get("spec") if isinstance(raw, dict) else None):
-        return None, [Fault("spec", unfit, "write only what JSON can hold")]
+        return None, [Fault("spec", unfit, "write only what JSON can hold")], False
     service, faults = parse(raw)
     if service is None or not isinstance(raw, dict):
-        return None, faults
+        return None, faults, False
     status = raw.get("status")
     kept = status.get("engineVersion") if isinstance(status, dict) else None
     version, found = resolve_version(
@@ -63,8 +64,14 @@ def _judge(raw: object) -> tuple[Service | None, list[Fault]]:
     if faults:
         # The rules saw defaults in place of the faulty fields, so what they say of those is noise.
         paths = {fault.path for fault in faults}
-        found = [fault for fault in found if fault.severity == "error" and fault.path not in paths]
-    return service, faults + found
+        found = [
+            fault
+            for fault in found
+            if fault.path not in paths and (fault.severity == "error" or ".args[" in fault.path)
+        ]
+        if "spec.engine.version" in paths:
+            found = [fault for fault in found if f" {version} " not in fault.reason]
+    return service, faults + found, not faults
 
 
 def _not_json(spec: object) -> str | None:
@@ -92,17 +99,22 @@ def _patch_faults(pod: Object, patch: Object, path: str, owned: Mapping[str, str
     ]
 
 
+def _layer_faults(bare: Object, patches: Mapping[str, Object], owned: Mapping[str, str]) -> list[Fault]:
+    pod, found = bare, []
+    for path, patch in patches.items():
+        faults = _patch_faults(pod, patch, path, owned)
+        found += faults
+        if not faults:
+            pod = overlay.overlay(pod, patch, path)
+    return found or list(pod_rules.faults(bare, pod, patches))
+
+
 def _pod_templates_merge(service: Service) -> Iterator[Fault]:
     owned = ENGINES[service.spec.engine.type].flags.owned_variables
     for role in service.roles:
         patches = engine_pod.patches(service, role)
         if not any(patches.values()):
             continue
-        pod = engine_pod.bare_pod(service, role, _ANY_IMAGE)
-        for path, patch in patches.items():
-            faults = _patch_faults(pod, patch, path, owned)
-            yield from faults
-            if not faults:
-                pod = overlay.overlay(pod, patch, path)
+        yield from _layer_faults(engine_pod.bare_pod(service, role, _ANY_IMAGE), patches, owned)
     if patch := service.spec.router.pod_template:
-        yield from _patch_faults(bare_router_pod(service, _ANY_IMAGE), patch, ROUTER_PATCH, {})
+        yield from _layer_faults(bare_router_pod(service, _ANY_IMAGE), {ROUTER_PATCH: patch}, {})

@@ -135,6 +135,10 @@ def long_prompts_can_occur(service: Service) -> Iterator[Fault]:
 def flags_have_their_companions(service: Service) -> Iterator[Fault]:
     for role in service.roles:
         parser = _value(service, role, "--tool-call-parser")
+        # Parsers before 0.33 were not read for this.
+        logs_requests = (
+            release(service) < (0, 33) or _value(service, role, "--enable-log-requests") is not None
+        )
         for flag, present, companion in (
             ("--enable-eplb", service.pool(role).parallelism.expert, f"spec.{role}.parallelism.expert"),
             (
@@ -142,6 +146,7 @@ def flags_have_their_companions(service: Service) -> Iterator[Fault]:
                 parser is not None or _abbreviates(service, role),
                 "--tool-call-parser",
             ),
+            ("--enable-log-outputs", logs_requests or _abbreviates(service, role), "--enable-log-requests"),
         ):
             if not present and _value(service, role, flag) is not None:
                 path = FLAGS.path(service, role, flag)

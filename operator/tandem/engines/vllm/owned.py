@@ -13,6 +13,7 @@ _NODES: Final = (
     "--data-parallel-start-rank",
     "--data-parallel-hybrid-lb",
     "--data-parallel-external-lb",
+    "--data-parallel-multi-port-external-lb",
 )
 
 OWNED: Final = {

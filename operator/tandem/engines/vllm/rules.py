@@ -6,6 +6,7 @@ from typing import Final
 from tandem.api.faults import Fault, warning
 from tandem.api.rules import Rule
 from tandem.api.service import Service
+from tandem.engines.vllm import values
 from tandem.engines.vllm.flags import FLAGS
 from tandem.engines.vllm.launch import KEEP_ALIVE_SECONDS
 from tandem.engines.vllm.release import release
@@ -66,6 +67,7 @@ def engine_keeps_connections_open(service: Service) -> Iterator[Fault]:
 RULES: Final[tuple[Rule, ...]] = (
     version_is_supported,
     FLAGS.exist_in_the_version,
+    *values.RULES,
     request_logging_is_off_already,
     model_is_a_folder,
     unchunked_prompts_fit_a_step,

@@ -19,7 +19,7 @@ _KV_BYTES: Final = {"float16": 2, "fp8": 1, "int8": 1, "fp4": 0.5, "int4": 0.5}
 # These move weights or cache in ways that are not counted.
 _UNCOUNTED: Final = (
     *("--offload-config", "--offload-group-size", "--num-gpu-blocks-override", "--quantization-config"),
-    *("--prefill-context-parallel-size", "-pcp", "--hf-config-path", "--load-format"),
+    *("--prefill-context-parallel-size", "--hf-config-path", "--load-format"),
 )
 
 
@@ -36,7 +36,7 @@ def sizing(service: Service, role: Role) -> Sizing:
     usual = 1.0 if release(service) >= (0, 35) else 0.92 if release(service) >= (0, 20) else 0.9
     allow_long = env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN")
     uncounted = any(FLAGS.value(words, flag) not in (None, "auto", "safetensors") for flag in _UNCOUNTED)
-    split = FLAGS.value(words, "--decode-context-parallel-size") or FLAGS.value(words, "-dcp")
+    split = FLAGS.value(words, "--decode-context-parallel-size")
     return Sizing(
         tensor=shape.tensor,
         pipeline=shape.pipeline,
