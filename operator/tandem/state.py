@@ -78,6 +78,7 @@ class MemberState(Struct, rename="camel", frozen=True):
     queued_tokens: int = 0  # an estimate of the prompt tokens that a prefill engine has yet to compute
     offloaded_bytes: int = 0  # stored in the offload tier during this run
     pairs: tuple[Pair, ...] = ()
+    needs_prefill: bool = False  # a decode engine that cannot serve alone
     slots: int = 0  # how many requests the engine runs at once
     prefixes: tuple[str, ...] = ()  # routers' opaque hashes of its latest prompts, for the other routers
     node: Node = field(default_factory=Node)
@@ -100,6 +101,7 @@ class RouterState(Struct, rename="camel", frozen=True):
     draining: bool = False
     inflight: int = 0
     held: int = 0  # requests that wait for a usable member
+    requests: int = 0  # since it started
     members: tuple[MemberView, ...] = ()
 
 
@@ -119,5 +121,7 @@ class Settings(Struct, rename="camel", frozen=True):
     max_request_size: int = 32 << 20
     policy: str = "prefix"
     min_prompt_tokens: int = 0
+    wake_timeout: float = 0.0  # how long a request waits for a pool at zero. 0: it does not scale to zero
+    max_held: int = 1024  # by each router
     prefill: PoolSettings = field(default_factory=PoolSettings)
     decode: PoolSettings = field(default_factory=PoolSettings)

@@ -183,3 +183,19 @@ def test_every_hop_speaks_ipv6(rig):
     rig.start()
     router.complete("hello")
     assert decode.handoffs("transferred") == 1
+
+
+def test_requests_are_held_within_a_bound_until_a_pool_at_zero_wakes(rig, background):
+    rig.configure(wakeTimeout=600, maxHeld=3)
+    pod, router = rig.pod(), rig.router()
+    rig.start()
+    pod.kill()
+    until(lambda: not router.sees(pod, "ready"))
+    held = [background(router.complete, f"prompt {n}") for n in range(3)]
+    until(lambda: router.state()["held"] == 3)
+    refused = router.post({"prompt": "one too many"})
+    assert (refused.status_code, "retry-after" in refused.headers) == (503, True)
+    pod.start()
+    for answer in held:
+        answer.result()
+    assert (router.state()["held"], router.state()["requests"]) == (0, 4)

@@ -31,14 +31,14 @@ def chat(*texts, system=TEXT):
 
 def place(placement, members, placed):
     chosen = placement.by_prefix(Candidates(members), placed)
-    placement.index.record(placed.marks, chosen.state.boot)
+    placement.index.record(placed, chosen.state.boot)
     return chosen
 
 
 def cached_share(first, second):
     index = PrefixIndex()
-    index.record(prompt(**first).marks, "boot")
-    return index.matched(prompt(**second), "boot") / prompt(**first).size
+    index.record(prompt(**first), "boot")
+    return index.record(prompt(**second), "boot") / prompt(**first).size
 
 
 @pytest.mark.parametrize(
@@ -113,10 +113,10 @@ def test_one_hot_prompt_stays_under_the_load_cap():
 def test_the_index_is_bounded_and_keeps_what_is_in_use():
     index, kept, chance = PrefixIndex(generation=500), prompt(prompt=TEXT), random.Random(1)
     for number in range(5000):
-        index.record(prompt(prompt=str(chance.random())).marks, f"boot {number}")
-        index.record(kept.marks, f"boot {number}")
+        index.record(prompt(prompt=str(chance.random())), f"boot {number}")
+        index.record(kept, f"boot {number}")
     assert len(index) <= 2 * (500 + len(kept.marks))
-    assert index.matched(kept, "boot 4999") == kept.size
+    assert index.record(kept, "boot 4999") == kept.size
     assert len(index.holders(kept.marks[0])) <= 8
 
 
@@ -128,6 +128,26 @@ def test_a_prefill_is_offered_once_proven_within_its_key_and_never_over_a_broken
     table = Table([*prefills, first, second, unproven])
     offered = [table.prefill_for(decode).members for decode in (first, second, unproven)]
     assert offered == [prefills[:2], prefills[1:2], []]
+
+
+def test_a_decode_engine_that_cannot_serve_alone_is_used_only_with_a_proven_prefill():
+    prefill = member(0, role="prefill")
+    proven = member(1, needs_prefill=True, pairs=(Pair(boot="b0", verdict="proven"),))
+    broken = member(2, needs_prefill=True, pairs=(Pair(boot="b0", verdict="broken"),))
+    assert Table([prefill, proven, broken]).decode.members == [proven]
+    assert Table([proven, broken]).decode.members == []
+
+
+def test_a_new_pair_waits_for_its_proof_unless_that_would_swamp_the_rest():
+    old = [member(0, role="prefill"), member(1, pairs=(Pair(boot="b0", verdict="proven"),))]
+    prefill, first, second = (
+        member(2, role="prefill", kv_key="new"),
+        *(member(n, kv_key="new") for n in (3, 4)),
+    )
+    assert Table([*old, prefill, first]).decode.members == old[1:]
+    assert Table([*old, first]).decode.members == [old[1], first]  # alone, it has nothing to prove
+    assert Table([*old, prefill, first, second]).decode.members == [old[1], first, second]
+    assert Table([prefill, first]).decode.members == [first]
 
 
 def test_the_budget_bounds_retries_that_repeat_work_and_no_others():

@@ -1,6 +1,7 @@
 """The router's process: one request's way through choice, call and retry."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Coroutine
 from time import monotonic
@@ -25,7 +26,6 @@ from tandem.state import MemberState, RouterState
 log = logging.getLogger(__name__)
 
 HOLD_SECONDS = 3.0  # with no usable member: long enough for a sidecar to restart
-MOST_HELD = 1024
 SETTLE_SECONDS = 3.0  # after SIGTERM, until the Service has stopped sending us connections
 _POLLS_A_SECOND = 80
 _LEAST_PREFILL_UNIT = 512  # tokens
@@ -39,9 +39,10 @@ class Router(Proxy):
             options.members, options.service_uid, self.clock, _POLLS_A_SECOND, self._changed, self._learn
         )
         self._table: Table | None = None
+        self._change = asyncio.Event()
         self.decode, self.prefill = Placement(), Placement()
         self.budget = retry.Budget()
-        self.inflight = self.held = self._since_tick = 0
+        self.inflight = self.held = self.requests = self._earned_for = 0
         self.draining = False
         metrics = self.metrics
         self.retries = metrics.counter("retries", "Attempts made again on another member.", "reason")
@@ -62,6 +63,8 @@ class Router(Proxy):
 
     def _changed(self) -> None:
         self._table = None
+        self._change.set()
+        self._change.clear()
 
     def _learn(self, state: MemberState, summaries: set[str]) -> None:
         index = (self.prefill if state.role == "prefill" else self.decode).index
@@ -79,6 +82,7 @@ class Router(Proxy):
             draining=self.draining,
             inflight=self.inflight,
             held=self.held,
+            requests=self.requests,
             members=tuple(member.view() for _, member in sorted(self.members.by_address.items())),
         )
 
@@ -94,8 +98,8 @@ class Router(Proxy):
         await self.until(lambda: not self.server.busy, self.settings.drain_timeout)
 
     def tick(self) -> None:
-        self.budget.earn(self._since_tick, TICK)
-        self._since_tick = 0
+        self.budget.earn(self.requests - self._earned_for, TICK)
+        self._earned_for = self.requests
         for member in self.table.hung:
             self._rescue(member)
 
@@ -120,7 +124,7 @@ class Router(Proxy):
         if prompt and prompt.marks:
             headers += b"%b: %b\r\n" % (PREFIX_HEADER, prompt.summary())
         self.inflight += 1
-        self._since_tick += 1
+        self.requests += 1
         try:
             tried: list[Member] = []
             reasons: list[str] = []
@@ -147,7 +151,8 @@ class Router(Proxy):
     ) -> bool:
         """True once the client has its answer; False to try again."""
         member, uncached = self._choose_decode(candidates, prompt)
-        if prompt and prefiller.UNKNOWN_PREFILL not in reasons and retry.ENGINE_FAULT not in reasons:
+        distrusted = prefiller.UNKNOWN_PREFILL in reasons or retry.ENGINE_FAULT in reasons
+        if prompt and (member.state.needs_prefill or not distrusted):
             headers += self._choose_prefill(member, prompt, uncached)
         member.load += 1
         try:
@@ -169,7 +174,8 @@ class Router(Proxy):
                     elsewhere = any(other not in tried for other in self.table.decode.members)
                     if (elsewhere or not final) and self.budget.allows(reasons):
                         return False
-                await self.relay(call, exchange, route, StreamTimer(self.metrics, exchange.arrived))
+                if not call.deliver(exchange):
+                    await self.relay(call, exchange, route, StreamTimer(self.metrics, exchange.arrived))
                 return True
         finally:
             member.load = max(member.load - 1, 0)
@@ -182,10 +188,13 @@ class Router(Proxy):
             tried.append(member)
 
     async def _hold(self, tried: list[Member]) -> Candidates:
-        if self.held < MOST_HELD:
+        if self.held < self.settings.max_held:
             self.held += 1
             try:
-                await self.until(lambda: any(m not in tried for m in self.table.decode.members), HOLD_SECONDS)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(max(HOLD_SECONDS, 0 if tried else self.settings.wake_timeout)):
+                        while all(member in tried for member in self.table.decode.members):
+                            await self._change.wait()
             finally:
                 self.held -= 1
         candidates = self.table.decode.without(tried)
@@ -204,7 +213,8 @@ class Router(Proxy):
 
     def _choose_prefill(self, decode: Member, prompt: Prompt, uncached: int) -> bytes:
         candidates = self.table.prefill_for(decode)
-        if not (candidates.members and prompt.size) or uncached < self.settings.min_prompt_tokens:
+        worthwhile = decode.state.needs_prefill or uncached >= self.settings.min_prompt_tokens
+        if not (candidates.members and prompt.size and worthwhile):
             self.dispatches["not_needed" if candidates.members else "none_usable",] += 1
             return b""
         member, cached = self._place(
@@ -219,6 +229,4 @@ class Router(Proxy):
     ) -> tuple[Member, int]:
         by_load = self.settings.policy == "leastLoad"
         member = pool.least_loaded(candidates) if by_load else pool.by_prefix(candidates, prompt, unit)
-        cached = pool.index.matched(prompt, member.state.boot) * prompt.tokens // prompt.size
-        pool.index.record(prompt.marks, member.state.boot)
-        return member, cached
+        return member, pool.index.record(prompt, member.state.boot) * prompt.tokens // prompt.size

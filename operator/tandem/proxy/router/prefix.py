@@ -150,11 +150,17 @@ class PrefixIndex:
     def holders(self, mark: int) -> Sequence[str]:
         return self._young.get(mark) or self._old.get(mark) or ()
 
-    def matched(self, prompt: Prompt, boot: str) -> int:
-        for mark, end in zip(reversed(prompt.marks), reversed(prompt.ends), strict=True):
-            if boot in self.holders(mark):
-                return end
-        return 0
+    def record(self, prompt: Prompt, boot: str) -> int:
+        """Note that it is being sent there. Returns how many of its bytes had been before."""
+        if len(self._young) >= self._generation:
+            self._old, self._young = self._young, {}
+        marks, matched = prompt.marks, 0
+        for at in range(len(marks) - 1, -1, -1):
+            if boot in self._young.get(marks[at], ()):  # and so are the marks before it
+                return matched or prompt.ends[at]
+            if self._add(marks[at], boot) and not matched:
+                matched = prompt.ends[at]
+        return matched
 
     def learn(self, summary: str, boot: str) -> None:
         """What a member says it has been sent, by whichever router."""
@@ -162,16 +168,14 @@ class PrefixIndex:
             marks = _SUMMARY.unpack(bytes.fromhex(summary))
         except (ValueError, struct.error):
             return
-        self.record(marks, boot)
-
-    def record(self, marks: Sequence[int], boot: str) -> None:
         if len(self._young) >= self._generation:
             self._old, self._young = self._young, {}
-        young, alone = self._young, (boot,)
         for mark in marks:
-            holders = young.get(mark)
-            if holders is None or boot not in holders:
-                holders = holders or self._old.get(mark, ())
-                if boot not in holders:
-                    holders = holders[1 - _MOST_HOLDERS :] + alone
-                young[mark] = holders
+            self._add(mark, boot)
+
+    def _add(self, mark: int, boot: str) -> bool:
+        """Whether it was a holder already."""
+        holders = self._young.get(mark) or self._old.get(mark, ())
+        known = boot in holders
+        self._young[mark] = holders if known else (*holders[1 - _MOST_HOLDERS :], boot)
+        return known

@@ -18,6 +18,7 @@ _BY_REFUSAL = {
     b"not_ready": UNAVAILABLE,
     b"wrong_member": UNAVAILABLE,
     b"shutting_down": UNAVAILABLE,
+    b"no_prefill": UNAVAILABLE,
     UNKNOWN_PREFILL.encode(): UNKNOWN_PREFILL,
     b"request_timeout": None,
 }

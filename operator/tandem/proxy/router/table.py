@@ -11,7 +11,6 @@ class Table:
     def __init__(self, members: Iterable[Member]) -> None:
         everyone = sorted(members, key=lambda member: member.address)
         usable = [member for member in everyone if member.usable]
-        self.decode = Candidates([member for member in usable if member.state.role == "decode"])
         self.hung = [member for member in everyone if member.hung]
         proven = {
             pair.boot
@@ -22,6 +21,13 @@ class Table:
         }
         self._prefill = [m for m in usable if m.state.role == "prefill" and m.state.boot in proven]
         self._for_decode: dict[Member, Candidates] = {}
+        decodes = [m for m in usable if m.state.role == "decode"]
+        decodes = [m for m in decodes if not m.state.needs_prefill or self.prefill_for(m).members]
+        # In a rollout, a new KV key waits for its proof. But a few sound pods are not given all the load.
+        unproven = {m.state.kv_key for m in usable if m.state.role == "prefill"}
+        unproven -= {m.state.kv_key for m in self._prefill}
+        sound = [m for m in decodes if m.state.kv_key not in unproven]
+        self.decode = Candidates(sound if 2 * len(sound) >= len(decodes) else decodes)
 
     def prefill_for(self, decode: Member) -> Candidates:
         """Both engines must have moved KV, with some peer, and not have failed with each other."""
