@@ -19,4 +19,5 @@ class AwakeClock:
         self._awake, self._ticked = self.now(), self._source()
 
     def now(self) -> float:
-        return self._awake + min(self._source() - self._ticked, _LONGEST_STEP)
+        step = self._source() - self._ticked
+        return self._awake + (step if step < _LONGEST_STEP else _LONGEST_STEP)

@@ -78,4 +78,7 @@ class Keys:
     def _known(self, offered: bytes) -> bool:
         # Digests have one length, and all are compared, so the time taken says nothing about any key.
         digest = hashlib.blake2s(offered.strip()).digest()
-        return sum([hmac.compare_digest(digest, known) for known in self._digests]) > 0
+        found = False
+        for known in self._digests:
+            found |= hmac.compare_digest(digest, known)
+        return found

@@ -36,6 +36,12 @@ def names_the_pool(host: str, port: int, service: str) -> bool:
     return bool(service) and port == INFERENCE_PORT and whole and given[:known] == own[:known]
 
 
+def known(value: bytes, members: Members, kv_key: str) -> list[Member]:
+    """What `resolve` would give for a member's exact address, as routers send it. Else nothing."""
+    member = members.by_address.get(value.decode("latin-1"))
+    return [member] if member and member.state.role == "prefill" and member.state.kv_key == kv_key else []
+
+
 async def resolve(value: bytes, members: Members, service: str, kv_key: str | None) -> list[Member]:
     """The prefill members named, of the KV key if one is given. The pool's name gives none: any will do."""
     if (named := _lookup(value, members, service, kv_key)) is None:

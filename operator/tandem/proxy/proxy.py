@@ -145,7 +145,6 @@ class Proxy(ABC):
 
     async def relay(self, call: Call, exchange: Exchange, route: Route, timer: StreamTimer) -> None:
         """Pass an answer on. From here there is no retry, so a break is the client's to hear of."""
-        exchange.upstream = call.pool.address
         self.server.release(exchange)
         try:
             await call.pipe(exchange, timer.tap)

@@ -100,10 +100,7 @@ class Call:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
+    def close(self, *_: object) -> None:
         self.pool.calls.discard(self)
         if self.sink:
             self.sink.source = None
@@ -111,22 +108,30 @@ class Call:
             self.link.drop()
         self.sink = self.tap = self.failure = None
 
+    __exit__ = close
+
     async def answer(self) -> None:
         """Wait until there is something to pass on: a stream's first bytes, or any other answer whole."""
-        link = self.pool.take()
-        if link:
-            try:
-                return await self._ask(link)
-            except Failure as failure:
-                # The peer may have closed a pooled connection just as we wrote to it.
-                if self.heard or failure.cause != Cause.CLOSED:
-                    raise
-                self.failure = None
+        if self.failure:
+            raise self.failure
+        if link := self.pool.take():
+            await self._ask(link)
+            if not self.failure:
+                return
+            # The peer may have closed a pooled connection just as we wrote to it.
+            if self.heard or self.failure.cause != Cause.CLOSED:
+                raise self.failure
+            self.failure = None
         try:
             fresh = await self.pool.connect()
         except Failure as failure:
             raise (Failure(Cause.CLOSED, "the connection was closed") if link else failure) from None
-        return await self._ask(fresh)
+        if self.failure or fresh.transport.is_closing():
+            fresh.transport.abort()
+            raise self.failure or Failure(Cause.CLOSED, "the connection was closed")
+        await self._ask(fresh)
+        if self.failure:
+            raise self.failure
 
     async def more(self) -> None:
         """Wait for `body` to grow, or for the answer to end."""
@@ -149,13 +154,18 @@ class Call:
         self.body = b"".join([*pieces, self.body])
         return self.body
 
-    async def pipe(self, sink: Exchange, tap: Callable[[bytes, float], None], headers: bytes = b"") -> None:
+    def deliver(self, sink: Exchange) -> bool:
+        """Pass the answer on if it is whole. If not, it is for `pipe`."""
+        if self.streaming or not self.complete:
+            return False
+        sink.upstream = self.pool.address
+        sink.respond(self.status, self.body, crossing(self.headers, _NOT_RELAYED))
+        return True
+
+    async def pipe(self, sink: Exchange, tap: Callable[[bytes, float], None]) -> None:
         """Pass the answer on as it comes. `tap` sees each piece of a stream, which the caller then ends."""
-        headers += crossing(self.headers, _NOT_RELAYED)
+        sink.upstream, headers = self.pool.address, crossing(self.headers, _NOT_RELAYED)
         first, self.body, self.payload = self.body, b"", b""
-        if self.complete and not self.streaming:
-            sink.respond(self.status, first, headers)
-            return
         self.sink, sink.source = sink, self
         if self.streaming:
             self.tap = tap
@@ -182,14 +192,11 @@ class Call:
         if self.link:
             self.link.resume()
 
-    async def _ask(self, link: "Link") -> None:
-        self.link, link.call = link, self
-        if link.transport.is_closing():
-            self.abort(Failure(Cause.CLOSED, "the connection was closed"))
-        elif not self.failure:
-            link.transport.writelines((self.head, self.payload) if self.payload else (self.head,))
-        self.wanted = HELD_BYTES
-        await self._wait()
+    def _ask(self, link: "Link") -> asyncio.Future[None]:
+        self.link, link.call, link.headers, self.wanted = link, self, self.headers, HELD_BYTES
+        self.wakeup = wakeup = link.loop.create_future()
+        link.transport.writelines((self.head, self.payload) if self.payload else (self.head,))
+        return wakeup
 
     async def _wait_for_any(self) -> None:
         self.wanted = 1
@@ -213,6 +220,8 @@ class Link(asyncio.Protocol):
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         self.call: Call | None = None
+        self.loop = asyncio.get_running_loop()
+        self.headers: Headers = {}
         self.parts: list[bytes] = []
         self.on_body = self.parts.append  # no Python frame for each token
         self.parser = httptools.HttpResponseParser(self)
@@ -268,9 +277,8 @@ class Link(asyncio.Protocol):
             raise ValueError("a second answer to one request")
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if (call := self.call) and not call.status:
-            headers, name = call.headers, name.lower()
-            headers[name] = headers[name] + b", " + value if name in headers else value
+        headers, name = self.headers, name.lower()
+        headers[name] = headers[name] + b", " + value if name in headers else value
 
     def on_headers_complete(self) -> None:
         call, status = self.call, self.parser.get_status_code()
@@ -278,7 +286,7 @@ class Link(asyncio.Protocol):
         if status < 200:
             call.headers.clear()
             return
-        call.status = status
+        call.status, self.headers = status, {}  # trailers go there, and no further
         if call.headers.get(b"content-type", b"").startswith(b"text/event-stream"):
             call.streaming, call.wanted = True, 1
 
@@ -306,7 +314,8 @@ class Link(asyncio.Protocol):
         if self.reusable and self.pool.idle_seconds > 0 and not self.transport.get_write_buffer_size():
             self.ended = self.reusable = False
             self.head_size = 0
-            self.resume()
+            if self.paused:
+                self.resume()
             self.pool.idle[self] = call.heard
         else:
             self.transport.abort()

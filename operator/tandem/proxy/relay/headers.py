@@ -12,9 +12,16 @@ HOP_BY_HOP = frozenset(
 )
 
 
+def lines(headers: Headers) -> bytes:
+    return b"".join([b"%b: %b\r\n" % item for item in headers.items()])
+
+
 def crossing(headers: Headers, dropped: Collection[bytes]) -> bytes:
     """The header lines to send on: all but `dropped` and those that `Connection` names."""
-    named = headers.get(b"connection")
-    if named and named != b"keep-alive":
+    if b"connection" in headers and (named := headers[b"connection"]) != b"keep-alive":
         dropped = {*dropped, *(name.strip() for name in named.lower().split(b","))}
-    return b"".join([b"%b: %b\r\n" % item for item in headers.items() if item[0] not in dropped])
+    kept = b""
+    for name in headers:
+        if name not in dropped:
+            kept += name + b": " + headers[name] + b"\r\n"
+    return kept

@@ -12,11 +12,13 @@ import httptools
 
 from tandem.proxy.relay.errors import Refusal
 from tandem.proxy.relay.exchange import Exchange
+from tandem.proxy.relay.headers import Headers, lines
 
 log = logging.getLogger(__name__)
 
 _NEVER = float("inf")
 _PIPELINE_DEPTH = 8
+_MOST_HEADERS = 256
 _LINGER = 5.0  # closing on unread input resets the connection, and the client would lose our answer
 
 
@@ -86,8 +88,9 @@ class Connection(asyncio.Protocol):
         self.deadline = monotonic() + self.limits.idle_seconds
         self.unread_deadline = _NEVER
         self.target = b""
-        self.head_size = self.undigested = 0
-        self.in_body = self.owes_continue = self.deaf = self.throttled = False
+        self.headers: Headers = {}
+        self.undigested = self.first_read = self.last_read = self.repeats = 0
+        self.owes_continue = self.deaf = self.throttled = False
 
     @property
     def busy(self) -> bool:
@@ -112,7 +115,8 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         while not self.deaf:
-            self.undigested += len(data)
+            self.last_read = len(data)
+            self.undigested += self.last_read
             try:
                 self.parser.feed_data(data)
             except httptools.HttpParserUpgrade as upgrade:
@@ -125,6 +129,9 @@ class Connection(asyncio.Protocol):
                 # The parser collects a header in silence, however long it is.
                 if self.undigested > self.limits.head_bytes:
                     self._reject(self._head_too_large())
+                elif self.reading and self.reading.body and not self.current:
+                    earned = self.deadline + len(data) / self.limits.body_rate
+                    self.deadline = min(earned, monotonic() + self.limits.body_seconds)
                 return
 
     def pause_writing(self) -> None:
@@ -142,9 +149,8 @@ class Connection(asyncio.Protocol):
 
     def on_message_begin(self) -> None:
         self.reading = exchange = Exchange(self.transport)
-        self.target = b""
-        self.head_size = self.undigested = 0
-        self.in_body = False
+        self.target, self.headers, self.first_read = b"", exchange.headers, self.last_read
+        self.undigested = self.repeats = 0
         if not self.current:
             self.deadline = exchange.arrived + self.limits.head_seconds
 
@@ -152,43 +158,46 @@ class Connection(asyncio.Protocol):
         self.target += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self.reading and not self.in_body:  # trailers are dropped
-            self.head_size += len(name) + len(value) + 4
-            headers, name = self.reading.headers, name.lower()
-            headers[name] = headers[name] + b", " + value if name in headers else value
+        name = name.lower()
+        if name in self.headers:
+            self.headers[name] += b", " + value
+            self.repeats += 1
+        else:
+            self.headers[name] = value
 
     def on_headers_complete(self) -> None:
         exchange, parser = self.reading, self.parser
         assert exchange
-        self.in_body = True
-        self.undigested = 0
-        exchange.method = parser.get_method()
-        if self.head_size + len(self.target) > self.limits.head_bytes:
+        exchange.method, most = parser.get_method(), self.limits.head_bytes
+        if self.first_read + self.undigested > most and len(lines(exchange.headers) + self.target) > most:
             raise self._head_too_large()
+        if len(exchange.headers) + self.repeats > _MOST_HEADERS:
+            raise Refusal(431, "headers_too_large", f"There are more than {_MOST_HEADERS} headers.")
+        self.headers, self.undigested = {}, 0  # trailers go there, and no further
         if parser.should_upgrade():
             return
-        exchange.path, _, exchange.query = _origin_form(self.target).partition(b"?")
+        target = self.target if self.target.startswith(b"/") else _origin_form(self.target)
+        exchange.path, _, exchange.query = target.partition(b"?")
         exchange.modern = parser.get_http_version() == "1.1"
         exchange.keep_alive = parser.should_keep_alive()
         self.server.screen(exchange)
         self._check_framing(exchange)
         if not self.current:
             self.deadline = monotonic() + self.limits.body_seconds
-            if not self.queue:
+            if self.owes_continue and not self.queue:
                 self._send_continue()
 
     def on_body(self, part: bytes) -> None:
         assert self.reading
-        size, limits, body = len(part), self.limits, self.reading.body
+        size, limits, body, server = len(part), self.limits, self.reading.body, self.server
         self.undigested = 0
         if len(body) + size > limits.body_bytes:
             raise self._body_too_large()
-        if self.server.buffered + size > max(limits.buffered_bytes, 2 * limits.body_bytes):
+        buffered = server.buffered + size
+        if buffered > limits.buffered_bytes and buffered > 2 * limits.body_bytes:
             raise Refusal(503, "buffers_full", "Too many large requests are being read at once.")
-        self.server.buffered += size
+        server.buffered = buffered
         body += part
-        if not self.current:
-            self.deadline = min(self.deadline + size / limits.body_rate, monotonic() + limits.body_seconds)
 
     def on_message_complete(self) -> None:
         if self.reading and not self.parser.should_upgrade():
@@ -212,8 +221,8 @@ class Connection(asyncio.Protocol):
             self.owes_continue = True
 
     def _send_continue(self) -> None:
-        if self.owes_continue and not self.transport.is_closing():
-            self.owes_continue = False
+        self.owes_continue = False
+        if not self.transport.is_closing():
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def _decline_upgrade(self) -> bytes:
@@ -223,9 +232,8 @@ class Connection(asyncio.Protocol):
         if exchange.headers.pop(b"upgrade", None) is None:
             self._reject(Refusal(405, "method_not_allowed", "CONNECT is not served."))
         version = self.parser.get_http_version().encode()
-        lines = b"".join(b"%b: %b\r\n" % item for item in exchange.headers.items())
         self.parser = httptools.HttpRequestParser(self)
-        return b"%b %b HTTP/%b\r\n%b\r\n" % (exchange.method, self.target, version, lines)
+        return b"%b %b HTTP/%b\r\n%b\r\n" % (exchange.method, self.target, version, lines(exchange.headers))
 
     def _head_too_large(self) -> Refusal:
         return Refusal(431, "headers_too_large", f"The headers exceed {self.limits.head_bytes} bytes.")
@@ -290,7 +298,8 @@ class Connection(asyncio.Protocol):
                 exchange.refuse(Refusal(500, "internal_error", "Tandem failed; its log has the cause."))
             finally:
                 self.current = self.interruption = None
-                self.server.release(exchange)
+                if exchange.body:
+                    self.server.release(exchange)
                 self.server.report(exchange)
             if not exchange.keep_alive or self.transport.is_closing():
                 self._hang_up(linger=exchange.refusal is not None or not self.deaf)
@@ -301,7 +310,8 @@ class Connection(asyncio.Protocol):
         wait = self.limits.body_seconds if self.reading else self.limits.idle_seconds
         self.deadline = monotonic() + wait
         if not self.queue:
-            self._send_continue()
+            if self.owes_continue:
+                self._send_continue()
             if self.throttled:
                 self.throttled = False
                 self.transport.resume_reading()
@@ -334,6 +344,4 @@ class Connection(asyncio.Protocol):
 
 
 def _origin_form(target: bytes) -> bytes:
-    if target.startswith(b"/"):
-        return target
     return b"/" + target.partition(b"://")[2].partition(b"/")[2]

@@ -17,7 +17,7 @@ class Admission:
         return max(self.inflight - self.slots, min(sample.waiting, self.inflight - sample.running), 0)
 
     def enter(self, sample: Sample, max_queue: int) -> None:
-        waiting = self.waiting(sample)
+        waiting = self.waiting(sample) if sample.waiting or self.inflight > self.slots else 0
         if waiting >= max_queue and (waiting or self.inflight >= self.slots):
             raise Refusal(429, "queue_full", f"{max_queue} requests are waiting already (batching.maxQueue).")
         self.inflight += 1

@@ -42,6 +42,7 @@ _PREFIXES_KEPT = 64
 _FOR_PREFILL = (*CREDENTIALS, PREFIX_HEADER)
 _NOT_FOR_THE_ENGINE = NOT_FORWARDED | set(CREDENTIALS)
 
+_TRUE = msgspec.Raw(b"true")
 _read_fields = msgspec.json.Decoder(Fields).decode
 
 
@@ -181,7 +182,7 @@ class Sidecar(Proxy):
         asked = prefiller.requested(exchange.headers)
         named = None
         if asked:
-            named = await prefiller.resolve(
+            named = prefiller.known(asked, self.members, self.pod.kv_key) or await prefiller.resolve(
                 asked, self.members, self.options.prefill_service, self.pod.kv_key
             )
         self._check_open()
@@ -202,12 +203,11 @@ class Sidecar(Proxy):
             elif self.pod.role == "prefill":
                 await self._prefill(exchange, route, headers, body)
             elif self.prover and named is not None:
-                given = exchange.headers
-                own = b"".join(
-                    [b"%b: %b\r\n" % (name, given[name]) for name in _FOR_PREFILL if name in given]
-                )
-                streamed = bytes(fields.get("stream", b"")) == b"true"
-                request = Request(exchange.path, fields, headers + own, headers, streamed)
+                to_prefill = headers
+                for name in _FOR_PREFILL:
+                    if name in exchange.headers:
+                        to_prefill += name + b": " + exchange.headers[name] + b"\r\n"
+                request = Request(exchange.path, fields, to_prefill, headers, fields.get("stream") == _TRUE)
                 await self._hand_off(self.prover.handoffs, request, named, exchange, route, body)
             else:
                 await self._compute(exchange, route, headers, body)
@@ -220,10 +220,11 @@ class Sidecar(Proxy):
             return {}, b""
         given = read_json(_read_fields, exchange.body)
         fields = self.wire.screen(given) or given
-        if not TRANSFER_FIELDS.isdisjoint(fields):
-            fields = {name: value for name, value in fields.items() if name not in TRANSFER_FIELDS}
-            if self.pod.role == "prefill" and self.wire.handoff:
-                fields |= self.wire.handoff.at_prefill(given)
+        if sent := TRANSFER_FIELDS.intersection(fields):
+            protocol = self.wire.handoff if self.pod.role == "prefill" else None
+            allowed = protocol.at_prefill(given) if protocol else {}
+            if allowed != {name: fields[name] for name in sent}:
+                fields = {name: value for name, value in fields.items() if name not in sent} | allowed
         return fields, exchange.body if fields is given else msgspec.json.encode(fields)
 
     def _check_open(self, *, queued: bool = False) -> None:
@@ -245,9 +246,8 @@ class Sidecar(Proxy):
                 await self._answer(call, route)
                 self.handed_over = self.clock.now()
                 call.headers[handoff.PREFILL_SECONDS_HEADER] = b"%.3f" % (self.handed_over - began)
-                await self.relay(
-                    call, exchange, route, _WorkTimer(self.metrics, exchange.arrived, self.engine)
-                )
+                if not call.deliver(exchange):
+                    await self._stream(call, exchange, route)
         finally:
             self.queued_tokens -= tokens
 
@@ -267,9 +267,8 @@ class Sidecar(Proxy):
         if call:
             with call:
                 self.engine.worked |= call.status == 200
-                await self.relay(
-                    call, exchange, route, _WorkTimer(self.metrics, exchange.arrived, self.engine)
-                )
+                if not call.deliver(exchange):
+                    await self._stream(call, exchange, route)
             return
         await self._compute(exchange, route, request.to_engine, body, suspect)
 
@@ -283,11 +282,13 @@ class Sidecar(Proxy):
                 if suspect and self.prover and call.status == 200:
                     detail = "a request failed with its KV, and succeeded without"
                     self.prover.handoffs.pairs.blame(suspect, detail, self.clock.now())
-                await self.relay(
-                    call, exchange, route, _WorkTimer(self.metrics, exchange.arrived, self.engine)
-                )
+                if not call.deliver(exchange):
+                    await self._stream(call, exchange, route)
         finally:
             self.local.ended += 1
+
+    def _stream(self, call: Call, exchange: Exchange, route: Route) -> Coroutine[Any, Any, None]:
+        return self.relay(call, exchange, route, _WorkTimer(self.metrics, exchange.arrived, self.engine))
 
     async def _restream(
         self, exchange: Exchange, route: Route, headers: bytes, body: Body, fields: Fields

@@ -157,12 +157,15 @@ class Handoffs:
             self.outcomes[outcome,] += 1
 
     def _choose(self, named: list[Member], tried: list[Member]) -> Member | None:
-        def fit(member: Member) -> bool:
-            sound = self.pairs.verdict(member.state.boot) != Verdict.BROKEN
-            return sound and member.usable and member not in tried
+        for member in named:
+            if member not in tried and self._is_fit(member):
+                return member
+        return min(
+            (m for m in self.prefills() if m not in tried and self._is_fit(m)), key=_queue, default=None
+        )
 
-        first = next(filter(fit, named), None)
-        return first or min(filter(fit, self.prefills()), key=_queue, default=None)
+    def _is_fit(self, member: Member) -> bool:
+        return member.usable and self.pairs.verdict(member.state.boot) != Verdict.BROKEN
 
     async def attempt(self, request: Request, member: Member) -> Call:
         prefill = member.state
@@ -195,7 +198,8 @@ class Handoffs:
         call = member.pool.call(b"POST", request.path, request.to_prefill + member.header, body)
         asked = monotonic()
         try:
-            answer = await call.whole()
+            await call.answer()
+            answer = call.body if call.complete else await call.rest()
         except asyncio.CancelledError:
             self._part(self._release(request, call))
             raise
