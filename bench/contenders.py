@@ -1,6 +1,5 @@
 """Starts each contender in front of the same engines, on loopback."""
 
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +8,8 @@ import msgspec
 from bench import install
 from bench.rig import HOST, Rig, free_port
 from bench.upstream import SERVICE
+from sandbox.install import programs
+from sandbox.process import CHECKOUT
 from tandem.state import Phase, RouterState, Settings, Verdict
 
 TANDEM, VLLM, SGLANG, HAPROXY = "tandem", "vllm-router", "sglang-router", "haproxy"
@@ -47,9 +48,17 @@ def _tandem(rig: Rig, engines: Engines) -> Front:
     def start(command: str, port: int, *flags: object) -> int:
         return rig.start(
             command,
-            *(sys.executable, "-m", "tandem", command, "--listen", f"{HOST}:{port}"),
+            *(
+                programs.runtime(),
+                "-m",
+                "tandem",
+                command,
+                "--listen",
+                f"{HOST}:{port}",
+            ),
             *("--members", ",".join(_addresses(members)), "--service-uid", SERVICE),
             *("--pod", f"{command}-{port}", "--settings", settings, "--api-keys", keys, *flags),
+            env={"PYTHONPATH": str(CHECKOUT / "operator")},
         )
 
     sidecars = []
