@@ -33,6 +33,7 @@ CHILDREN: Final = {
         Kind("v1", "ConfigMap", "configmaps"),
         Kind("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies"),
         Kind("v1", "Service", "services"),
+        Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets"),
         Kind("apps/v1", "ControllerRevision", "controllerrevisions"),
         Kind("apps/v1", "Deployment", "deployments"),
         Kind("scheduling.volcano.sh/v1beta1", "PodGroup", "podgroups", optional=True),

@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -23,12 +23,16 @@ LARGEST_ANSWER: Final = 16 << 20
 # An answer is trusted through this many failed polls, so that a hiccup flaps no condition.
 PATIENCE: Final = 4
 
+# Given each router's latest answer with its load, or None for one that failed its last poll or has had none.
+LoadListener = Callable[[Sequence[RouterState | None]], None]
+
 
 @dataclass
 class _Router:
     address: str
     uid: str  # of its service
     state: RouterState | None = None
+    load: RouterState | None = None  # the whole answer, kept only for a listener
     error: str = ""
     task: asyncio.Task[None] = field(init=False)
 
@@ -44,16 +48,26 @@ class RouterPoller:
         self._answering = asyncio.Semaphore(MOST_AT_ONCE)
         self._silent = asyncio.Semaphore(MOST_AT_ONCE)
         self._services: dict[Key, dict[str, _Router]] = {}
+        self._listeners: dict[Key, LoadListener] = {}
         self._count = 0
 
-    def follow(self, key: Key, uid: str, addresses: Mapping[str, str]) -> None:
-        """Poll these routers of a service, given by pod name, and no others."""
+    def follow(
+        self, key: Key, uid: str, addresses: Mapping[str, str], listener: LoadListener | None = None
+    ) -> None:
+        """Poll these routers of a service, given by pod name, and no others.
+
+        With a listener every router is polled, since any of them may hold the request that wakes a pool.
+        """
+        self._listeners.pop(key, None)
+        if listener:
+            self._listeners[key] = listener
+        most = len(addresses) if listener else MOST_ROUTERS
         routers = self._services.pop(key, {})
         for pod, router in list(routers.items()):
             if (addresses.get(pod), uid) != (router.address, router.uid):
                 routers.pop(pod).task.cancel()
                 self._count -= 1
-        for pod in sorted(addresses.keys() - routers.keys())[: MOST_ROUTERS - len(routers)]:
+        for pod in sorted(addresses.keys() - routers.keys())[: max(most - len(routers), 0)]:
             router = routers[pod] = _Router(addresses[pod], uid)
             router.task = asyncio.create_task(self._poll(key, router))
             self._count += 1
@@ -82,14 +96,18 @@ class RouterPoller:
             before = router.state, router.error
             try:
                 async with self._silent if failures else self._answering, asyncio.timeout(TIMEOUT):
-                    router.state, router.error = await self._read(router), ""
+                    answer = await self._read(router)
+                router.state, router.error = without_load(answer), ""
+                router.load = answer if key in self._listeners else None
                 failures = 0
             except (httpx.HTTPError, OSError, msgspec.DecodeError, ValueError) as error:
-                failures += 1
+                failures, router.load = failures + 1, None
                 if failures >= PATIENCE:
                     router.state, router.error = None, str(error) or "timed out"
             if (router.state, router.error) != before:
                 self._changed(key)
+            if listener := self._listeners.get(key):
+                listener([each.load for each in self._services[key].values()])
             interval = max(INTERVAL, self._count / MOST_POLLS_A_SECOND) * (5 if failures > PATIENCE else 1)
             await asyncio.sleep(interval * random.uniform(0.9, 1.1) - (time.monotonic() - began))
 
@@ -106,4 +124,4 @@ class RouterPoller:
         state = msgspec.json.decode(body, type=RouterState)
         if state.service != router.uid:
             raise ValueError("its address now belongs to another service")
-        return without_load(state)
+        return state

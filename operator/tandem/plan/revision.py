@@ -40,7 +40,10 @@ def kv_form(service: Service) -> Form:
     kv = _stated(spec.kv, "prefixCaching", "transfer", "offload", "events")
     if service.connector not in (None, "nixl"):
         kv["connector"] = service.connector
-    if service.connector == "mooncake":  # each side is told the other's shape
+    if service.connector == "slots":  # a slot's file fits only a server with as many slots
+        kv["slots"] = service.pool("decode").batching.max_sequences
+    # There, each side is told the other's shape.
+    if service.connector == "mooncake" and service.vendor("decode") == "ascend":
         kv["parallelism"] = _present(
             {role: _stated(service.pool(role).parallelism) for role in service.roles}
         )
