@@ -1,11 +1,16 @@
-"""`python -m sandbox.simulator serve MODEL --flags`: the command line of `vllm`."""
+"""`python -m sandbox.simulator [ENGINE] WORDS`: an engine's own command line. By default vLLM's."""
 
 import asyncio
+import importlib
 import os
 import sys
 
 from sandbox.simulator.faults import Faults
-from sandbox.simulator.vllm import options, server
+
+ENGINES = ("vllm", "sglang", "trtllm", "triton")
 
 if __name__ == "__main__":
-    sys.exit(asyncio.run(server.serve(options.parse(sys.argv[1:], os.environ), Faults.at_start(os.environ))))
+    words = sys.argv[1:]
+    engine = words.pop(0) if words and words[0] in ENGINES else "vllm"
+    server = importlib.import_module(f"sandbox.simulator.{engine}.server")
+    sys.exit(asyncio.run(server.serve(words, os.environ, Faults.at_start(os.environ))))

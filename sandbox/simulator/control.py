@@ -12,7 +12,7 @@ from sandbox.simulator.core import Core
 
 PREFIX = "/simulator"
 # Polled all the time, these would push everything else out of the record.
-_UNRECORDED = (PREFIX, "/metrics", "/health")
+_UNRECORDED = (PREFIX, "/metrics", "/prometheus/metrics", "/health")
 
 
 class Control:

@@ -176,6 +176,7 @@ class Core:
             self._grow(job, job.computed + job.generated)
         await asyncio.sleep(self.faults.token_seconds + prefilled * per_token)
         await self._scheduling()
+        self.counts.update(steps=1, prefilled=prefilled)
         for job in batch:
             if not job.end and job.computed == len(job.prompt):
                 self._emit(job)

@@ -5,7 +5,7 @@ import socket
 import httpx
 import pytest
 
-from sandbox.simulator.vllm.server import CRASH_CAUSE
+from sandbox.simulator.life import CRASH_CAUSE
 from tests.contract.engines import eventually
 from tests.support.simulator import Simulator, SimulatorControl, expected_text
 

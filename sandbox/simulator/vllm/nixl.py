@@ -1,14 +1,14 @@
-"""NixlConnector's hand-off. The side channel is a real socket that carries one line of JSON each way."""
+"""NixlConnector's hand-off."""
 
 import asyncio
 import contextlib
-import json
 import time
 import uuid
 from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any
 
+from sandbox.simulator import channel
 from sandbox.simulator.blocks import Block
 from sandbox.simulator.core import Core, Job, PullError
 from sandbox.simulator.vllm.metrics import Metrics
@@ -37,7 +37,7 @@ class Connector:
 
     async def listen(self) -> asyncio.Server:
         self._spawn(self._expire())
-        return await asyncio.start_server(self._answer, self._config.host, self._config.port, backlog=1024)
+        return await channel.listen(self._faults, self._config.host, self._config.port, self._answer)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -83,11 +83,8 @@ class Connector:
                 self._free(request_id)
                 self._core.counts["expired_leases"] += 1
 
-    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
-            message = json.loads(await reader.readline())
-            await self._faults.thawed()
-            writer.write(json.dumps(self._reply(**message)).encode() + b"\n")
+    async def _answer(self, message: Params) -> Params:
+        return self._reply(**message)
 
     def _reply(self, verb: str, engine_id: str, request_id: str, layout: str) -> Params:
         if engine_id != self._engine_id:
@@ -151,24 +148,10 @@ class Connector:
         return kv
 
     async def _call(self, verb: str, params: Params) -> Params:
-        host, port = params.get("remote_host"), params.get("remote_port")
-        peer = {host, f"{host}:{port}"}
-        await self._faults.until(lambda: peer.isdisjoint(self._faults.hanging_peers))
-        if not peer.isdisjoint(self._faults.failing_peers) or not (host and port):
-            raise PullError(f"no path to {host}:{port}")
         message = {
             "verb": verb,
             "engine_id": params.get("remote_engine_id"),
             "request_id": params.get("remote_request_id"),
             "layout": self._options.layout,
         }
-        try:
-            reader, writer = await asyncio.open_connection(host, port)
-            with contextlib.closing(writer):
-                writer.write(json.dumps(message).encode() + b"\n")
-                reply: Params = json.loads(await reader.readline())
-        except (OSError, ValueError) as error:
-            raise PullError(f"{host}:{port}: {error}") from None
-        if "error" in reply:
-            raise PullError(reply["error"])
-        return reply
+        return await channel.call(self._faults, params.get("remote_host"), params.get("remote_port"), message)

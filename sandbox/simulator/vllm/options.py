@@ -36,8 +36,6 @@ class Options:
     adapters: list[str]
     host: str | None
     port: int
-    control_host: str | None
-    control_port: int
     api_keys: list[str]
     keep_alive: float
     shutdown_timeout: float
@@ -89,8 +87,6 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Options:
         adapters=[json.loads(m)["name"] if m[0] == "{" else m.partition("=")[0] for m in args.lora_modules],
         host=args.host,
         port=args.port,
-        control_host=environ.get("SIMULATOR_CONTROL_HOST"),
-        control_port=int(environ.get("SIMULATOR_CONTROL_PORT", "0")),
         api_keys=args.api_key or environ.get("VLLM_API_KEY", "").split(),
         keep_alive=float(environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "5")),
         shutdown_timeout=args.shutdown_timeout,

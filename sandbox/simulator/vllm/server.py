@@ -2,8 +2,7 @@
 
 import asyncio
 import contextlib
-import signal
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from aiohttp import web
@@ -12,17 +11,18 @@ from sandbox.simulator.blocks import BlockPool
 from sandbox.simulator.control import Control
 from sandbox.simulator.core import Core
 from sandbox.simulator.faults import Faults
+from sandbox.simulator.life import CRASH_CAUSE, Ends, listen, open_control_port, until
 from sandbox.simulator.vllm.api import Api
 from sandbox.simulator.vllm.metrics import Metrics
 from sandbox.simulator.vllm.nixl import Connector
-from sandbox.simulator.vllm.options import Options
+from sandbox.simulator.vllm.options import parse
 
-CRASH_CAUSE = "RuntimeError: CUDA error: an illegal memory access was encountered"
 _REPORTED = ("pulls", "released", "expired_leases", "expired_pulls", "failed_pulls")
 
 
-async def serve(options: Options, faults: Faults) -> int:
+async def serve(argv: Sequence[str], environ: Mapping[str, str], faults: Faults) -> int:
     """Returns the exit code."""
+    options = parse(argv, environ)
     pool = BlockPool(options.blocks, options.block_size, caching=options.prefix_caching)
     core = Core(pool, faults, options.max_sequences, options.step_tokens)
     metrics = Metrics(options, core)
@@ -38,62 +38,38 @@ async def serve(options: Options, faults: Faults) -> int:
         return held | {name: core.counts[name] for name in _REPORTED}
 
     control = Control(core, report)
-    terminated = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, terminated.set)
-    sigterm = asyncio.create_task(terminated.wait())
-    crash = asyncio.create_task(faults.until(lambda: faults.crash))
-
-    if options.control_port:
-        app = web.Application()
-        app.add_routes(control.routes())
-        await _listen(app, options.control_host, options.control_port, 75)
+    ends = Ends(faults)
+    await open_control_port(control, environ)
     print(f"(APIServer) INFO vLLM {options.version} (simulated), loading {options.model}", flush=True)
-    loading = None if options.headless else faults.load_seconds
-    if (await asyncio.wait([sigterm, crash], timeout=loading, return_when=asyncio.FIRST_COMPLETED))[0]:
-        return _report_crash() if crash.done() else 0
+    if await ends.within(None if options.headless else faults.load_seconds):
+        return _report_crash() if ends.crash.done() else 0
 
     side_channel = await connector.listen() if connector else None
     stepping = asyncio.create_task(core.run())
     app = web.Application(middlewares=[control.record, api.guard], client_max_size=1 << 30)
     app.add_routes([*api.routes(), *control.routes()])
-    site = await _listen(app, options.host, options.port, options.keep_alive)
+    site = await listen(app, options.host, options.port, options.keep_alive)
     print("(APIServer) INFO:     Application startup complete.", flush=True)
 
-    await asyncio.wait([sigterm, crash, stepping], return_when=asyncio.FIRST_COMPLETED)
-    if stepping.done():
-        stepping.result()
+    await ends.during(stepping)
     api.accepting = False
-    if not crash.done():
+    if not ends.crash.done():
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(options.shutdown_timeout):
-                await _until(lambda: not core.jobs and not leases)
+                await until(lambda: not core.jobs and not leases)
     stepping.cancel()
     if side_channel:
         side_channel.close()
-    if crash.done():
+    if ends.crash.done():
         core.die()
         await asyncio.sleep(0.1)  # open requests get their errors
         return _report_crash()
     # As in vLLM, unfinished requests get no answer, and the server waits for their clients to leave.
     await site.stop()
     print("INFO:     Waiting for connections to close. (CTRL+C to force quit)", flush=True)
-    await _until(lambda: not api.open_requests)
+    await until(lambda: not api.open_requests)
     await asyncio.sleep(0.05)
     return 0
-
-
-async def _listen(app: web.Application, host: str | None, port: int, keep_alive: float) -> web.TCPSite:
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, keepalive_timeout=keep_alive)
-    await runner.setup()
-    site = web.TCPSite(runner, host, port, backlog=2048)
-    await site.start()
-    return site
-
-
-async def _until(condition: Callable[[], bool]) -> None:
-    while not condition():
-        await asyncio.sleep(0.02)
 
 
 def _report_crash() -> int:

@@ -4,7 +4,7 @@ import json
 import uuid
 
 from sandbox.process import wait_until
-from sandbox.simulator.vllm.server import CRASH_CAUSE
+from sandbox.simulator.life import CRASH_CAUSE
 from tests.support import specs
 from tests.support.status import event_reasons, wait_reason
 from tests.support.traffic import wait_answer

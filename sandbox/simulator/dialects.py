@@ -4,11 +4,11 @@ import json
 import time
 import uuid
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from sandbox.simulator import text
-from sandbox.simulator.vllm.errors import ApiError, malformed
+from sandbox.simulator.errors import ApiError, malformed
 
 Json = dict[str, Any]
 DONE = "data: [DONE]\n\n"
@@ -21,7 +21,7 @@ class Result:
     prompt_tokens: int
     generated: int = 0
     cached: int | None = None  # None without --enable-prompt-tokens-details
-    transfer: Json | None = None
+    extra: Json = field(default_factory=dict)  # an engine's own fields of a whole answer
 
 
 def _data(value: Json) -> str:
@@ -67,12 +67,12 @@ class Dialect(ABC):
     limit_fields: ClassVar[tuple[str, ...]] = ("max_tokens",)  # the first that is set counts
     default_limit: ClassVar[int | None] = None
 
-    def __init__(self, body: Json, model: str, request_id: str | None, version: str) -> None:
+    def __init__(self, body: Json, model: str, request_id: str | None = None, fingerprint: str = "") -> None:
         self.body = body
         self.model = model
         self.id = self.id_prefix + (request_id or uuid.uuid4().hex[:16])
         self.created = int(time.time())
-        self.fingerprint = f"vllm-{version}-simulated"
+        self.fingerprint = fingerprint or None
 
     @abstractmethod
     def prompts(self) -> list[list[int]]: ...
@@ -140,7 +140,7 @@ class Completions(Dialect):
             self._choice(index, self._content(words, streamed=False), result.ends[index])
             for index, words in enumerate(result.texts)
         ]
-        extra = {"service_tier": None, "kv_transfer_params": result.transfer}
+        extra = {"service_tier": None, **result.extra}
         return self._envelope(self.whole_kind, choices) | self._usage(result) | extra
 
     def token(self, index: int, token: str, end: str | None) -> str:
@@ -216,7 +216,7 @@ class Responses(Dialect):
                 "output_tokens": result.generated,
                 "total_tokens": result.prompt_tokens + result.generated,
             },
-            "kv_transfer_params": result.transfer,
+            **result.extra,
         }
 
     def opening(self, result: Result) -> str:
@@ -269,7 +269,7 @@ class Messages(Dialect):
 
     def whole(self, result: Result) -> Json:
         message = self._message(result, [{"type": "text", "text": result.texts[0]}]) | self._stop(result)
-        return message | ({"kv_transfer_params": result.transfer} if result.transfer else {})
+        return message | {name: value for name, value in result.extra.items() if value}
 
     def first_output(self, result: Result) -> str:
         return _event("message_start", message=self._message(result, []))

@@ -1,4 +1,4 @@
-"""vLLM's error bodies."""
+"""An engine's errors. The bodies are vLLM's, and other engines reshape them."""
 
 from typing import Any
 
