@@ -2,11 +2,9 @@
 
 import contextlib
 import json
-import os
 import shlex
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from signal import SIGSTOP
 
@@ -14,14 +12,14 @@ import httpx
 import yaml
 
 from sandbox import process
-from sandbox.cluster import choice, lifetime
-from sandbox.cluster.base import PUBLISHED_NODE_PORT, Cluster
+from sandbox.cluster import choice
+from sandbox.cluster.base import PUBLISHED_NODE_PORT
 from sandbox.cluster.kubectl import Object
 from sandbox.cluster.namespace import Namespace
 from sandbox.cluster.operator import Operator
 from sandbox.install import model, programs
 from sandbox.metrics import total
-from sandbox.process import CHECKOUT, SandboxError, locked, say, wait_until
+from sandbox.process import CHECKOUT, SandboxError, say, wait_until
 
 MANIFESTS = {"llamacpp": "examples/demo-llamacpp.yaml", "vllm": "examples/demo-vllm.yaml"}
 QUESTION = "In one sentence, what is a tandem bicycle?"
@@ -32,7 +30,7 @@ _ENGINE_PROCESS = {"llamacpp": "", "vllm": "EngineCore"}
 
 def run(engine: str) -> None:
     started = time.monotonic()
-    with _own_cluster() as cluster, contextlib.closing(Namespace(cluster, "default")) as namespace:
+    with choice.temporary("demo") as cluster, contextlib.closing(Namespace(cluster, "default")) as namespace:
         name = _deploy(namespace, engine)
         url = namespace.service_url(name)
         if namespace.pods(name, "prefill"):
@@ -70,20 +68,6 @@ The cluster is up until `make down`. Try:
     curl $TANDEM_URL/v1/completions -H 'Content-Type: application/json' \\
       -d '{json.dumps(body)}'
 """)
-
-
-@contextlib.contextmanager
-def _own_cluster() -> Iterator[Cluster]:
-    cluster = choice.choose(f"demo-{os.urandom(4).hex()}")
-    owner = lifetime.state_root() / f"{cluster.name}.owner"
-    with locked(owner):
-        try:
-            cluster.up(owner)
-            yield cluster
-        finally:
-            say("Removing the cluster")
-            cluster.down()
-            owner.unlink()
 
 
 def _deploy(namespace: Namespace, engine: str) -> str:

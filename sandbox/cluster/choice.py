@@ -1,10 +1,12 @@
 """Which sort of cluster to use: CLUSTER=local or CLUSTER=kind, or else the first that this host can run."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 
 from sandbox.cluster import kind, lifetime, local
 from sandbox.cluster.base import Cluster
-from sandbox.process import SandboxError, UnavailableError
+from sandbox.process import SandboxError, UnavailableError, locked, say
 
 
 def existing(name: str) -> Cluster | None:
@@ -29,3 +31,17 @@ def choose(name: str) -> Cluster:
             return make(name)
         reasons += f"\n  CLUSTER={sort}: {reason}"
     raise UnavailableError(f"no cluster can run here:{reasons}")
+
+
+@contextlib.contextmanager
+def temporary(purpose: str) -> Iterator[Cluster]:
+    cluster = choose(f"{purpose}-{os.urandom(4).hex()}")
+    owner = lifetime.state_root() / f"{cluster.name}.owner"
+    with locked(owner):
+        try:
+            cluster.up(owner)
+            yield cluster
+        finally:
+            say("Removing the cluster")
+            cluster.down()
+            owner.unlink()

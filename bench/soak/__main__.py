@@ -1,0 +1,116 @@
+"""Streams requests through a service whose pods are harmed at random. Exits with 1 if a target is missed."""
+
+import argparse
+import contextlib
+import json
+import random
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from bench.soak import clients, faults, record
+from bench.soak.faults import NAME, Victims
+from sandbox import images
+from sandbox.cluster import choice
+from sandbox.cluster.kubectl import Object
+from sandbox.cluster.namespace import Namespace
+from sandbox.cluster.operator import Operator
+from sandbox.install import vllm
+from sandbox.process import CHECKOUT, SandboxError, say
+
+_CLIENTS = 24
+# The two lanes run side by side, each with one fault at a time.
+_LANES = (
+    [(kind, "decode") for kind in (*faults.ENGINE_FAULTS, faults.DELETE, faults.DELETE)],
+    [(kind, "prefill") for kind in (*faults.ENGINE_FAULTS, faults.KILL_SIDECAR, faults.DELETE, faults.DELETE)]
+    + [(faults.DELETE_ROUTER, "router")] * 2,
+)
+
+
+def _service() -> Object:
+    pace = {"token_seconds": 0.05, "prefill_seconds": 0.0001}
+    variables = {"SIMULATOR_FAULTS": json.dumps(pace), "SIMULATOR_CONTROL_PORT": str(faults.CONTROL_PORT)}
+    spec = {
+        "model": {"uri": "hf://simulated/soak", "name": clients.MODEL},
+        "engine": {
+            "version": vllm.VERSION,
+            "image": images.SIMULATOR,
+            "env": [{"name": name, "value": value} for name, value in variables.items()],
+        },
+        "gpu": {"vendor": "none"},
+        "prefill": {"replicas": 2},
+        "decode": {"replicas": 3},
+        "router": {"replicas": 2},
+        "health": {"stallTimeout": "5s", "restartAfter": "12s"},
+    }
+    kind = {"apiVersion": "serving.tandem.dev/v1alpha1", "kind": "InferenceService"}
+    return {**kind, "metadata": {"name": NAME}, "spec": spec}
+
+
+def _lane(
+    namespace: Namespace, victims: Victims, deck: Sequence[tuple[str, str]], seed: int, stop: threading.Event
+) -> Iterator[record.Fault]:
+    chance = random.Random(f"{seed} {deck}")
+    while True:
+        for kind, role in chance.sample(deck, len(deck)):
+            if stop.wait(chance.uniform(1, 6)):
+                return
+            pods = namespace.pods(NAME, role)
+            chance.shuffle(pods)
+            # Renewing the most restarted pod keeps the kubelet's back-off short, and so the faults many.
+            pick = max if kind == faults.DELETE else min
+            pod = pick(pods, key=lambda each: victims.restarts.get(each, 0))
+            say(f"{kind}: {pod}")
+            yield victims.harm(kind, role, pod)
+
+
+def _soak(namespace: Namespace, seconds: float, seed: int) -> tuple[record.Summary, list[record.Fault]]:
+    url, victims = namespace.deploy(_service()), Victims(namespace)
+    calm, done = threading.Event(), threading.Event()
+    pool = ThreadPoolExecutor(_CLIENTS + len(_LANES))
+    try:
+        load = [pool.submit(list, clients.client(url, f"c{n}", seed, done)) for n in range(_CLIENTS)]
+        lanes = [pool.submit(list, _lane(namespace, victims, deck, seed, calm)) for deck in _LANES]
+        for _ in range(int(seconds)):
+            calm.wait(1)
+            victims.count_restarts()
+        calm.set()
+        inflicted: list[record.Fault] = [fault for lane in lanes for fault in lane.result()]
+    finally:
+        calm.set()
+        done.set()
+        pool.shutdown(wait=False)
+    requests: list[record.Request] = [request for client in load for request in client.result()]
+    victims.count_restarts()
+    return record.summarise(requests, inflicted, victims.restarts), inflicted
+
+
+def main() -> int:
+    cli = argparse.ArgumentParser(prog="python -m bench.soak", description=__doc__)
+    cli.add_argument("--minutes", type=float, default=10, help="of faults (default: 10)")
+    cli.add_argument("--seed", type=int, default=1, help="of the prompts and the faults (default: 1)")
+    args = cli.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    out = CHECKOUT / "build/soak"
+    out.mkdir(parents=True, exist_ok=True)
+    with choice.temporary("soak") as cluster, contextlib.closing(Namespace(cluster, "default")) as namespace:
+        cluster.load("simulator")
+        Operator(cluster).install()
+        summary, inflicted = _soak(namespace, args.minutes * 60, args.seed)
+        (out / "cluster.log").write_text(namespace.diagnostics())
+    (out / "results.md").write_text(table := record.markdown(summary, inflicted))
+    print(table)
+    say(f"Every target is met. See {out}" if summary.met else f"A target is missed. See {out}")
+    return int(not summary.met)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except SandboxError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,109 @@
+"""Harms one pod, and times how the service takes it."""
+
+import contextlib
+import json
+import time
+from collections.abc import Callable
+from signal import SIGKILL, SIGSTOP
+
+import httpx
+import msgspec
+
+from bench.soak.record import Fault
+from sandbox.cluster.namespace import Namespace
+from sandbox.process import SandboxError, say, wait_until
+from tandem.state import ADMIN_PORT, Phase, RouterState
+
+NAME = "soak"
+CONTROL_PORT = 8300
+
+FREEZE_CORE, WEDGE, STOP, KILL = "core frozen", "scheduler wedged", "process stopped", "engine killed"
+KILL_SIDECAR, DELETE, DELETE_ROUTER = "prefill's sidecar killed", "engine pod deleted", "router pod deleted"
+ENGINE_FAULTS = (FREEZE_CORE, WEDGE, STOP, KILL)
+
+_RECOVERY = 400.0  # the kubelet waits up to five minutes before it restarts a container yet again
+
+
+class Victims:
+    def __init__(self, namespace: Namespace) -> None:
+        self._namespace = namespace
+        self._http = httpx.Client(timeout=2, trust_env=False)
+        self._urls: dict[tuple[str, int], str] = {}
+        self.restarts: dict[str, int] = {}
+
+    def count_restarts(self) -> None:
+        for pod in self._namespace.items("pods"):
+            for status in pod["status"].get("containerStatuses", ()):
+                if status["name"] == "engine":
+                    name = pod["metadata"]["name"]
+                    self.restarts[name] = max(status["restartCount"], self.restarts.get(name, 0))
+
+    def harm(self, kind: str, role: str, pod: str) -> Fault:
+        fault, namespace = Fault(kind, role, pod, kind in ENGINE_FAULTS), self._namespace
+        self.count_restarts()
+        replicas, restarts = len(namespace.pods(NAME, role)), self.restarts.get(pod, 0)
+        earlier = self._failed_requests(pod) if fault.restarts_engine else set()
+
+        def recovered() -> bool:
+            if kind in (DELETE, DELETE_ROUTER) and namespace.find("pod", pod):
+                return False
+            if fault.restarts_engine and namespace.container(pod)["restartCount"] == restarts:
+                return False
+            pods = namespace.pods(NAME, role)
+            return len(pods) == replicas and all(self._is_back(role, each) for each in pods)
+
+        self._inflict(kind, pod)
+        began = time.monotonic()
+
+        def seconds_until(condition: Callable[[], bool], interval: float) -> float:
+            wait_until(condition, f"the service to get over {kind} on {pod}", _RECOVERY, interval)
+            return time.monotonic() - began
+
+        try:
+            if role != "router":
+                fault.seconds_to_leave = seconds_until(lambda: self._in_rotation(pod) == {False}, 0.1)
+            fault.seconds_to_recover = seconds_until(recovered, 0.5)
+        except SandboxError as error:
+            say(str(error))
+        if fault.restarts_engine:
+            fault.caught = self._failed_requests(pod) - earlier
+        return fault
+
+    def _inflict(self, kind: str, pod: str) -> None:
+        if kind in (FREEZE_CORE, WEDGE):
+            change = {"frozen" if kind == FREEZE_CORE else "wedged": True}
+            url = f"{self._url(pod, CONTROL_PORT)}/simulator/faults"
+            self._http.post(url, json=change, timeout=30).raise_for_status()
+        elif kind in (DELETE, DELETE_ROUTER):
+            self._namespace.delete("pod", pod)
+        else:
+            container = "sidecar" if kind == KILL_SIDECAR else "engine"
+            self._namespace.signal(pod, SIGSTOP if kind == STOP else SIGKILL, container)
+
+    def _is_back(self, role: str, pod: str) -> bool:
+        if role == "router":
+            return bool(self._namespace.container(pod, "router")["ready"])
+        return self._in_rotation(pod) == {True}
+
+    def _in_rotation(self, pod: str) -> set[bool]:
+        """The opinions of the routers that answer."""
+        opinions = set()
+        for router in self._namespace.items("pods", "tandem.dev/role=router"):
+            if not router["status"].get("podIP"):
+                continue
+            with contextlib.suppress(httpx.HTTPError):
+                page = self._http.get(f"{self._url(router['metadata']['name'], ADMIN_PORT)}/state").content
+                members = msgspec.json.decode(page, type=RouterState).members
+                ready = [m.state.pod for m in members if m.reachable and m.state.phase == Phase.READY]
+                opinions.add(pod in ready)
+        return opinions
+
+    def _failed_requests(self, pod: str) -> set[str]:
+        """From the access log of its sidecar."""
+        lines = (json.loads(line) for line in self._namespace.logs(pod, "sidecar").splitlines())
+        return {line["requestId"] for line in lines if line.get("status", 200) != 200}
+
+    def _url(self, pod: str, port: int) -> str:
+        if (pod, port) not in self._urls:
+            self._urls[pod, port] = self._namespace.pod_url(pod, port)
+        return self._urls[pod, port]
