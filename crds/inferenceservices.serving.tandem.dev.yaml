@@ -100,7 +100,7 @@ spec:
                     maxLength: 1024
                     pattern: ^[^-\x00-\x1f][^\x00-\x1f]*$
                     type: string
-                    description: A commit, tag or branch of an hf:// model (vLLM). Pin it, so that all pods load the same weights.
+                    description: A commit, tag or branch of an hf:// model. Pin it, so that all pods load the same weights.
                   file:
                     maxLength: 1024
                     pattern: ^[^-\x00-\x1f][^\x00-\x1f]*$
@@ -161,20 +161,20 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: 'Tokens per request, prompt and answer together. Default: the model''s for vLLM, 4096 for llama.cpp.'
+                    description: 'Tokens per request, prompt and answer together. Default: the model''s; 4096 for llama.cpp.'
                   dtype:
                     maxLength: 128
                     pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
                     type: string
-                    description: The type of weights and activations, such as bfloat16 (vLLM).
+                    description: The type of weights and activations, such as bfloat16 (vLLM, SGLang).
                   trustRemoteCode:
-                    description: 'Run the Python code that comes with the model (vLLM). Default: false.'
+                    description: 'Run the Python code that comes with the model. Default: false.'
                     type: boolean
                   quantization:
                     maxLength: 128
                     pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
                     type: string
-                    description: 'The method, such as fp8 or awq (vLLM). Default: what the checkpoint says.'
+                    description: 'The method, such as fp8 or awq (vLLM, SGLang). Default: what the checkpoint says.'
                   adapters:
                     description: LoRA adapters that are served beside the model.
                     items:
@@ -205,16 +205,18 @@ spec:
               engine:
                 properties:
                   type:
-                    description: 'The inference server. Default: vllm.'
+                    description: 'The inference server. Each refuses the fields that it cannot honour. Default: vllm.'
                     enum:
                     - vllm
+                    - sglang
+                    - trtllm
                     - llamacpp
                     type: string
                   version:
                     maxLength: 128
                     pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
                     type: string
-                    description: 'Chooses flags and the default image: "0.33.0" for vLLM, "b9222" for llama.cpp. Default: the image''s tag; with no image, this release''s default, which the service then keeps.'
+                    description: 'Chooses flags and the default image: "0.33.0" for vLLM, "b9222" for llama.cpp, "26.07" for Triton. Default: the image''s tag; with no image, this release''s default, which the service then keeps.'
                   image:
                     maxLength: 512
                     pattern: ^[^\s]+$
@@ -389,7 +391,11 @@ spec:
                     maxLength: 128
                     pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
                     type: string
-                    description: 'What enforces JSON schemas and grammars, such as xgrammar (vLLM). Default: the engine''s choice.'
+                    description: 'What enforces JSON schemas and grammars, such as xgrammar. Default: the engine''s choice.'
+                  options:
+                    description: More keys for TensorRT-LLM's options file, or for the model.yaml of Triton's LLM API model.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                 type: object
                 description: The inference server that runs it.
               kv:
@@ -403,7 +409,7 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: Tokens per block (vLLM).
+                    description: Tokens per block.
                   prefixCaching:
                     type: boolean
                     description: 'Reuse the cache of earlier prompts that begin alike. Default: the engine''s.'
@@ -413,8 +419,9 @@ spec:
                         enum:
                         - nixl
                         - mooncake
+                        - slots
                         type: string
-                        description: 'What moves the KV blocks. Default: nixl; mooncake on Ascend.'
+                        description: 'What moves the KV blocks. Default: nixl; mooncake on Ascend; slots, its only one, for llama.cpp.'
                       minPromptTokens:
                         description: 'A prompt with fewer uncached tokens than this is computed on decode. Default: 0.'
                         maximum: 2147483647
@@ -489,7 +496,7 @@ spec:
                         minimum: 1024
                         type: integer
                     type: object
-                    description: ZMQ messages that tell which blocks each engine holds (vLLM).
+                    description: ZMQ messages that tell which blocks each engine holds (vLLM, SGLang).
                 type: object
                 description: The KV cache.
               gpu:
@@ -522,7 +529,7 @@ spec:
                     exclusiveMinimum: true
                     maximum: 1
                     type: number
-                    description: The share of a GPU's memory that the engine takes (vLLM).
+                    description: The share of a GPU's memory that the engine takes. In TensorRT-LLM, of what the weights leave.
                     minimum: 0
                 type: object
                 description: The accelerator of each engine pod.
@@ -596,7 +603,12 @@ spec:
                         minimum: 1
                         type: integer
                       data:
-                        description: 'Copies of the attention layers behind one server. Default: 1.'
+                        description: 'Copies of the attention layers behind one server. In SGLang, of the whole model. Default: 1.'
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      attentionData:
+                        description: 'Groups inside tensor that each attend to their own requests (SGLang, TensorRT-LLM). They need no more GPUs. Default: 1.'
                         maximum: 1024
                         minimum: 1
                         type: integer
@@ -653,7 +665,7 @@ spec:
                         maximum: 2147483647
                         minimum: 1
                         type: integer
-                        description: 'Requests that one replica runs at once. Default: vLLM''s own; 4 for llama.cpp.'
+                        description: 'Requests that one replica runs at once. Default: the engine''s own; 4 for llama.cpp.'
                       maxTokens:
                         maximum: 2147483647
                         minimum: 1
@@ -699,7 +711,7 @@ spec:
                         exclusiveMinimum: true
                         maximum: 1
                         type: number
-                        description: The share of a GPU's memory that the engine takes (vLLM).
+                        description: The share of a GPU's memory that the engine takes. In TensorRT-LLM, of what the weights leave.
                         minimum: 0
                     type: object
                     description: Wins over spec.gpu, key by key.
@@ -838,12 +850,16 @@ spec:
                       - name
                       type: object
                     type: array
+                  options:
+                    description: Wins over engine.options, key by key.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                   podTemplate:
                     description: Merged after spec.podTemplate.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
-                description: The pool that computes prompts (vLLM). Without it, decode does both phases.
+                description: The pool that computes prompts. Without it, decode does both phases.
               decode:
                 properties:
                   replicas:
@@ -865,7 +881,12 @@ spec:
                         minimum: 1
                         type: integer
                       data:
-                        description: 'Copies of the attention layers behind one server. Default: 1.'
+                        description: 'Copies of the attention layers behind one server. In SGLang, of the whole model. Default: 1.'
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      attentionData:
+                        description: 'Groups inside tensor that each attend to their own requests (SGLang, TensorRT-LLM). They need no more GPUs. Default: 1.'
                         maximum: 1024
                         minimum: 1
                         type: integer
@@ -922,7 +943,7 @@ spec:
                         maximum: 2147483647
                         minimum: 1
                         type: integer
-                        description: 'Requests that one replica runs at once. Default: vLLM''s own; 4 for llama.cpp.'
+                        description: 'Requests that one replica runs at once. Default: the engine''s own; 4 for llama.cpp.'
                       maxTokens:
                         maximum: 2147483647
                         minimum: 1
@@ -968,7 +989,7 @@ spec:
                         exclusiveMinimum: true
                         maximum: 1
                         type: number
-                        description: The share of a GPU's memory that the engine takes (vLLM).
+                        description: The share of a GPU's memory that the engine takes. In TensorRT-LLM, of what the weights leave.
                         minimum: 0
                     type: object
                     description: Wins over spec.gpu, key by key.
@@ -1107,6 +1128,10 @@ spec:
                       - name
                       type: object
                     type: array
+                  options:
+                    description: Wins over engine.options, key by key.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                   podTemplate:
                     description: Merged after spec.podTemplate.
                     type: object

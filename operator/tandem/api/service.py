@@ -1,8 +1,8 @@
 """A parsed InferenceService, and the values that follow from its spec whatever the engine."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Any, Final
 
 from tandem.api.core import EnvVar
 from tandem.api.names import ROLES, Role
@@ -54,6 +54,7 @@ class Service:
     uid: str = ""
     annotations: Mapping[str, str] = field(default_factory=dict)
     engine_version: str = ""  # resolved by render.check
+    connectors: Sequence[str] = ("nixl", "mooncake")  # the engine's, from there too
 
     @property
     def roles(self) -> tuple[Role, ...]:
@@ -97,7 +98,8 @@ class Service:
     def connector(self) -> str | None:
         if self.transfer is None:
             return None
-        return self.transfer.connector or ("mooncake" if self.vendor("decode") == "ascend" else "nixl")
+        on_ascend = self.vendor("decode") == "ascend" and "mooncake" in self.connectors
+        return self.transfer.connector or ("mooncake" if on_ascend else self.connectors[0])
 
     def pool(self, role: Role) -> Pool:
         pool = self.spec.prefill if role == "prefill" else self.spec.decode
@@ -154,6 +156,12 @@ class Service:
         yield "spec.engine.args", self.spec.engine.args
         for role in self.roles:
             yield f"spec.{role}.args", self.pool(role).args
+
+    def option_sets(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each mapping of options, with its path."""
+        yield "spec.engine.options", self.spec.engine.options
+        for role in self.roles:
+            yield f"spec.{role}.options", self.pool(role).options
 
     def env_entries(self) -> Iterator[tuple[str, EnvVar]]:
         """Each stated variable, with its path."""

@@ -67,7 +67,7 @@ class ModelSpec(Model):
     uri: Uri
     """hf://org/name, pvc://claim/path, or file:///path (in the image, or mounted by podTemplate)."""
     revision: Value | None = None
-    """A commit, tag or branch of an hf:// model (vLLM). Pin it, so that all pods load the same weights."""
+    """A commit, tag or branch of an hf:// model. Pin it, so that all pods load the same weights."""
     file: Value | None = None
     """The GGUF file within the repository or folder (llama.cpp)."""
     name: Value | None = None
@@ -81,13 +81,13 @@ class ModelSpec(Model):
     token_secret: TokenSecret | None = None
     """The Hugging Face token for a gated or private model."""
     max_length: Positive | None = None
-    """Tokens per request, prompt and answer together. Default: the model's for vLLM, 4096 for llama.cpp."""
+    """Tokens per request, prompt and answer together. Default: the model's; 4096 for llama.cpp."""
     dtype: Word | None = None
-    """The type of weights and activations, such as bfloat16 (vLLM)."""
+    """The type of weights and activations, such as bfloat16 (vLLM, SGLang)."""
     trust_remote_code: bool = False
-    """Run the Python code that comes with the model (vLLM)."""
+    """Run the Python code that comes with the model."""
     quantization: Word | None = None
-    """The method, such as fp8 or awq (vLLM). Default: what the checkpoint says."""
+    """The method, such as fp8 or awq (vLLM, SGLang). Default: what the checkpoint says."""
     adapters: list[Adapter] = Field(default_factory=list)
     """LoRA adapters that are served beside the model."""
 
@@ -104,11 +104,11 @@ class Speculative(Model):
 
 
 class EngineSpec(Model):
-    type: Literal["vllm", "llamacpp"] = "vllm"
-    """The inference server."""
+    type: Literal["vllm", "sglang", "trtllm", "llamacpp"] = "vllm"
+    """The inference server. Each refuses the fields that it cannot honour."""
     version: Word | None = None
-    """Chooses flags and the default image: "0.33.0" for vLLM, "b9222" for llama.cpp. Default: the image's
-    tag; with no image, this release's default, which the service then keeps."""
+    """Chooses flags and the default image: "0.33.0" for vLLM, "b9222" for llama.cpp, "26.07" for Triton.
+    Default: the image's tag; with no image, this release's default, which the service then keeps."""
     image: Annotated[str, Field(max_length=512, pattern=r"^[^\s]+$")] | None = None
     """Default: the makers' image for type, version and gpu.vendor."""
     command: list[str] = Field(default_factory=list)
@@ -122,12 +122,14 @@ class EngineSpec(Model):
     speculative: Speculative | None = None
     """Speculative decoding."""
     structured_output: Word | None = None
-    """What enforces JSON schemas and grammars, such as xgrammar (vLLM). Default: the engine's choice."""
+    """What enforces JSON schemas and grammars, such as xgrammar. Default: the engine's choice."""
+    options: Opaque = Field(default_factory=dict)
+    """More keys for TensorRT-LLM's options file, or for the model.yaml of Triton's LLM API model."""
 
 
 class Transfer(Model):
-    connector: Literal["nixl", "mooncake"] | None = None
-    """What moves the KV blocks. Default: nixl; mooncake on Ascend."""
+    connector: Literal["nixl", "mooncake", "slots"] | None = None
+    """What moves the KV blocks. Default: nixl; mooncake on Ascend; slots, its only one, for llama.cpp."""
     min_prompt_tokens: Count = 0
     """A prompt with fewer uncached tokens than this is computed on decode."""
     lease: Duration = "30s"
@@ -140,7 +142,7 @@ class Kv(Model):
     dtype: Word | None = None
     """The cache's type, such as fp8 (vLLM) or q8_0 (llama.cpp)."""
     block_size: Positive | None = None
-    """Tokens per block (vLLM)."""
+    """Tokens per block."""
     prefix_caching: bool | None = None
     """Reuse the cache of earlier prompts that begin alike. Default: the engine's."""
     transfer: Transfer | None = None
@@ -148,7 +150,7 @@ class Kv(Model):
     offload: Offload = Field(default_factory=Offload)
     """Keeps blocks that leave the device in host memory, and on disk."""
     events: Events = Field(default_factory=Events)
-    """ZMQ messages that tell which blocks each engine holds (vLLM)."""
+    """ZMQ messages that tell which blocks each engine holds (vLLM, SGLang)."""
 
 
 class Gpu(Model):
@@ -162,12 +164,12 @@ class Gpu(Model):
     product: LabelValue | None = None
     """Only nodes whose vendor's product label has this value, such as NVIDIA-H100-80GB-HBM3."""
     memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The share of a GPU's memory that the engine takes (vLLM)."""
+    """The share of a GPU's memory that the engine takes. In TensorRT-LLM, of what the weights leave."""
 
 
 class Batching(Model):
     max_sequences: Positive | None = None
-    """Requests that one replica runs at once. Default: vLLM's own; 4 for llama.cpp."""
+    """Requests that one replica runs at once. Default: the engine's own; 4 for llama.cpp."""
     max_tokens: Positive | None = None
     """Tokens per step. Default: the engine's; 128 for llama.cpp on a CPU."""
     chunked_prefill: bool | None = None
@@ -197,6 +199,8 @@ class Pool(Model):
     """Wins over engine.args, flag by flag. Flags that change the KV layout belong there."""
     env: list[EnvVar] = Field(default_factory=list)
     """Wins over engine.env, name by name."""
+    options: Opaque = Field(default_factory=dict)
+    """Wins over engine.options, key by key."""
     pod_template: Opaque = Field(default_factory=dict)
     """Merged after spec.podTemplate."""
 
@@ -272,7 +276,7 @@ class Spec(Model):
     """A PodTemplateSpec for engine pods, merged as `kubectl patch` would. The containers are `engine` and
     `sidecar`."""
     prefill: Pool | None = None
-    """The pool that computes prompts (vLLM). Without it, decode does both phases."""
+    """The pool that computes prompts. Without it, decode does both phases."""
     decode: Pool = Field(default_factory=Pool)
     """The pool that generates tokens. `kubectl scale` sets its replicas."""
     router: Router = Field(default_factory=Router)

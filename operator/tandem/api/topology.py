@@ -48,7 +48,10 @@ class Parallelism(Model):
     pipeline: Degree = 1
     """Stages that the layers are divided into."""
     data: Degree = 1
-    """Copies of the attention layers behind one server."""
+    """Copies of the attention layers behind one server. In SGLang, of the whole model."""
+    attention_data: Degree = 1
+    """Groups inside tensor that each attend to their own requests (SGLang, TensorRT-LLM). They need no more
+    GPUs."""
     expert: bool = False
     """Give each GPU whole experts of a mixture-of-experts model."""
     nodes: Annotated[int, Field(ge=1, le=256)] = 1

@@ -102,14 +102,6 @@ def adapter_and_draft_paths_stay_inside(service: Service) -> Iterator[Fault]:
             yield Fault(path, "holds a .. step", "write the path directly")
 
 
-def speculation_has_its_model(service: Service) -> Iterator[Fault]:
-    speculative, path = service.spec.engine.speculative, "spec.engine.speculative.model"
-    if speculative and speculative.method == "ngram" and speculative.model:
-        yield Fault(path, "ngram proposes from the prompt itself", "remove the field")
-    elif speculative and speculative.method not in ("ngram", "mtp") and not speculative.model:
-        yield Fault(path, f"is required by the method {speculative.method}", "write hf://org/name")
-
-
 def embedding_has_no_decode_phase(service: Service) -> Iterator[Fault]:
     spec = service.spec
     if spec.model.task == "embed":
@@ -168,7 +160,6 @@ RULES: Final[tuple[Rule, ...]] = (
     events_are_enabled_to_be_set,
     adapters_have_names_of_their_own,
     adapter_and_draft_paths_stay_inside,
-    speculation_has_its_model,
     embedding_has_no_decode_phase,
     a_mirror_has_something_to_serve,
     rdma_devices_are_stated_once,

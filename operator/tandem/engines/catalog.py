@@ -1,16 +1,24 @@
 """The engines that `engine.type` can name, and the version that a service runs."""
 
+import dataclasses
+import functools
 import re
 from typing import Final
 
 from tandem.api.faults import Fault, warning
 from tandem.api.service import Service
 from tandem.api.spec import EngineSpec
+from tandem.engines import offers
 from tandem.engines.interface import Engine
 from tandem.engines.llamacpp.engine import LLAMACPP
+from tandem.engines.sglang.engine import SGLANG
+from tandem.engines.trtllm.engine import TRTLLM
 from tandem.engines.vllm.engine import VLLM
 
-ENGINES: Final[dict[str, Engine]] = {"vllm": VLLM, "llamacpp": LLAMACPP}
+ENGINES: Final[dict[str, Engine]] = {
+    name: dataclasses.replace(engine, rules=(functools.partial(offers.faults, engine), *engine.rules))
+    for name, engine in {"vllm": VLLM, "sglang": SGLANG, "trtllm": TRTLLM, "llamacpp": LLAMACPP}.items()
+}
 
 
 def needs_prefill(service: Service) -> bool:

@@ -55,6 +55,7 @@ class Launch:
     on_start: Sequence[str] = ()  # a command beside each start of the engine
     folders: Sequence[Folder] = ()
     ports: Mapping[str, int] = field(default_factory=dict)  # by name, where other pods are to find them
+    sidecar_args: Sequence[str] = ()  # more words for `tandem sidecar`
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,17 @@ class Engine:
     vendor_versions: Mapping[str, str] = field(default_factory=dict)  # where an image lags the default
     tier: TierTrial | None = None
     needs_prefill: bool = False  # beside a prefill pool, its decode engines cannot serve a request alone
+    # What offers.py lets through for this engine.
+    connectors: Sequence[str] = ("nixl", "mooncake")  # the first is the default
+    methods: Sequence[str] = ("ngram", "draft", "eagle", "eagle3", "mtp", "medusa")  # of speculation
+    built_in: Sequence[str] = ()  # the methods whose heads are a part of the model
+    fields: frozenset[str] = frozenset()  # of options, triton and attentionData
+
+
+def engine_options(values: Mapping[str, object]) -> list[str]:
+    """The sidecar's words for what the engine's wire must be told. None tells nothing."""
+    told = (f"{key}={value}" for key, value in values.items() if value is not None)
+    return [word for option in told for word in ("--engine-option", option)]
 
 
 def pod_ip(name: str) -> EnvVar:

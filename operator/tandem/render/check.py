@@ -57,8 +57,8 @@ def _judge(raw: object) -> tuple[Service | None, list[Fault], bool]:
     version, found = resolve_version(
         service.spec.engine, kept if isinstance(kept, str) else "", service.vendor("decode")
     )
-    service = dataclasses.replace(service, engine_version=version)
     engine = ENGINES[service.spec.engine.type]
+    service = dataclasses.replace(service, engine_version=version, connectors=engine.connectors)
     for rule in (*RULES, *topology_rules.RULES, engine.flags.faults, *engine.rules, _pod_templates_merge):
         found += rule(service)
     if faults:

@@ -144,7 +144,7 @@ def _sidecar_args(service: Service, role: Role, launch: Launch) -> list[str]:
     if (nodes := service.pool(role).parallelism.nodes) > 1:
         args += ["--nodes", str(nodes), "--node-rank", Expanded(f"$({RANK_VARIABLE})")]
         args += ["--replica", Expanded(f"$({_REPLICA_VARIABLE})"), "--group", Expanded(_group_host(service))]
-    return args
+    return [*args, *launch.sidecar_args]
 
 
 def _env(launch: Launch, stated: list[EnvVar]) -> list[Object]:

@@ -15,4 +15,5 @@ LLAMACPP: Final = Engine(
     flags=FLAGS,
     sizing=sizing.sizing,
     rules=(*rules.RULES, *topology_rules.RULES),
+    connectors=("slots",),
 )

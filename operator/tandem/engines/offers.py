@@ -1,0 +1,61 @@
+"""Refuses what only some engines offer, so that an engine's own rules need not know of the others."""
+
+from collections.abc import Iterable, Iterator
+from typing import Final
+
+from tandem.api.faults import Fault
+from tandem.api.service import Service
+from tandem.engines.interface import Engine
+
+_REMOVE: Final = "remove the field"
+
+
+def refused(title: str, fields: Iterable[tuple[str, object, str]], fix: str = _REMOVE) -> Iterator[Fault]:
+    """A fault for each path whose value is set. The reason follows the engine's title."""
+    for path, is_set, reason in fields:
+        if is_set:
+            yield Fault(path, f"{title} {reason}", fix)
+
+
+def faults(engine: Engine, service: Service) -> Iterator[Fault]:
+    yield from _fields(engine, service)
+    yield from _connector(engine, service)
+    yield from _speculation(engine, service)
+    yield from _attention_groups(engine, service)
+
+
+def _fields(engine: Engine, service: Service) -> Iterator[Fault]:
+    if "options" not in engine.fields:
+        rows = [(path, options, "has no options file") for path, options in service.option_sets()]
+        yield from refused(engine.title, rows, "use args, or set spec.engine.type")
+
+
+def _connector(engine: Engine, service: Service) -> Iterator[Fault]:
+    stated = service.transfer and service.transfer.connector
+    if stated and stated not in engine.connectors:
+        reason = f"{engine.title} has no connector {stated}"
+        yield Fault("spec.kv.transfer.connector", reason, f"use {' or '.join(engine.connectors)}")
+
+
+def _speculation(engine: Engine, service: Service) -> Iterator[Fault]:
+    speculative, base = service.spec.engine.speculative, "spec.engine.speculative"
+    if speculative is None:
+        return
+    if speculative.method not in engine.methods:
+        reason = f"{engine.title} has no method {speculative.method}"
+        yield Fault(f"{base}.method", reason, f"use one of {', '.join(engine.methods)}")
+    elif speculative.method in ("ngram", "lookahead") and speculative.model:
+        yield Fault(f"{base}.model", f"{speculative.method} proposes from the prompt itself", _REMOVE)
+    elif not speculative.model and speculative.method not in ("ngram", "lookahead", "mtp", *engine.built_in):
+        reason = f"is required by the method {speculative.method}"
+        yield Fault(f"{base}.model", reason, "write hf://org/name")
+
+
+def _attention_groups(engine: Engine, service: Service) -> Iterator[Fault]:
+    for role in service.roles:
+        shape, path = service.pool(role).parallelism, f"spec.{role}.parallelism.attentionData"
+        if shape.attention_data > 1 and "attentionData" not in engine.fields:
+            yield Fault(path, f"{engine.title} has no attention groups inside tensor", _REMOVE)
+        elif shape.tensor % shape.attention_data:
+            reason = f"{shape.attention_data} groups do not divide a tensor size of {shape.tensor}"
+            yield Fault(path, reason, "set tensor to a multiple of it")

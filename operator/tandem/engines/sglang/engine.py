@@ -1,0 +1,21 @@
+"""SGLang, as the control plane sees it."""
+
+from typing import Final
+
+from tandem.engines.interface import Engine
+from tandem.engines.sglang import launch, rules, sizing, topology_rules
+from tandem.engines.sglang.flags import FLAGS
+
+SGLANG: Final = Engine(
+    title="SGLang",
+    default_version="1.0.1",
+    version_pattern=r"v?([0-9]+\.[0-9]+\.[0-9]+(?:rc[0-9]+|\.post[0-9]+)?)",
+    image=launch.image,
+    launch=launch.launch,
+    flags=FLAGS,
+    sizing=sizing.sizing,
+    rules=(*rules.RULES, *topology_rules.RULES),
+    needs_prefill=True,
+    methods=tuple(launch.ALGORITHMS),
+    fields=frozenset({"attentionData"}),
+)

@@ -1,0 +1,124 @@
+"""The fields and flags that SGLang cannot honour."""
+
+from collections.abc import Iterator
+from typing import Final
+
+from tandem.api.faults import Fault, warning
+from tandem.api.rules import Rule
+from tandem.api.service import Service
+from tandem.api.spec import Transfer
+from tandem.api.units import seconds
+from tandem.engines.history import order
+from tandem.engines.offers import refused
+from tandem.engines.sglang.flags import FLAGS, HISTORY
+from tandem.engines.sglang.launch import derived, kv_dtype
+
+DTYPES: Final = ("auto", "half", "float16", "bfloat16", "float", "float32")
+GRAMMARS: Final = ("xgrammar", "outlines", "llguidance", "none")
+KV_DTYPES: Final = ("auto", "fp8_e5m2", "fp8_e4m3", "mxfp8", "bf16", "bfloat16", "nvfp4", "fp4_mx_block16")
+KV_DTYPES_SINCE_1_0: Final = ("int8", "fp4_e4m3_block16")
+QUANTIZATIONS: Final = (
+    *("awq", "fp8", "mxfp8", "gptq", "gptq_marlin", "awq_marlin", "bitsandbytes", "gguf", "modelopt"),
+    *("modelopt_fp8", "modelopt_fp4", "nvfp4_online", "modelopt_mixed", "petit_nvfp4", "w8a8_int8"),
+    *("w8a8_fp8", "moe_wna16", "w4afp8", "mxfp4", "auto-round", "auto-round-int8", "compressed-tensors"),
+    *("modelslim", "mxfp_w4a8", "quark", "quark_int4fp8_moe", "quark_mxfp4", "mlx_q4", "mlx_q8"),
+    *("unquant", "humming"),
+)
+
+
+def version_is_supported(service: Service) -> Iterator[Fault]:
+    oldest = HISTORY.releases[0]
+    if order(service.engine_version) < order(oldest):
+        reason = f"SGLang {service.engine_version} is older than {oldest}, the first that Tandem knows"
+        yield Fault("spec.engine.version", reason, "use a later one")
+
+
+def other_vendors_name_an_image(service: Service) -> Iterator[Fault]:
+    for role in service.roles:
+        if service.vendor(role) != "nvidia" and not service.spec.engine.image:
+            reason = f"SGLang's images for {service.vendor(role)} are tagged by hardware, not only by version"
+            yield Fault(service.gpu_path(role, "vendor"), reason, "set spec.engine.image")
+
+
+def fields_have_a_meaning(service: Service) -> Iterator[Fault]:
+    transfer, speculative = service.transfer or Transfer(), service.spec.engine.speculative
+    leased = seconds(transfer.lease) != seconds(Transfer().lease)
+    rows: list[tuple[str, object, str]] = [
+        ("spec.model.file", service.spec.model.file, "loads a whole repository or folder"),
+        ("spec.kv.transfer.minPromptTokens", transfer.min_prompt_tokens, "computes no prompt on decode"),
+        ("spec.kv.transfer.lease", leased, "pushes KV to a decode engine that waits for it, with no lease"),
+    ]
+    for role in service.roles:
+        if offload := service.offload(role):
+            rows.append((service.offload_path(role, "blockSize"), offload.block_size, "offloads whole pages"))
+    yield from refused("SGLang", rows)
+    extras = [
+        ("spec.kv.transfer.extra", transfer.extra, "has no settings object for its connector"),
+        ("spec.engine.speculative.extra", speculative and speculative.extra, "has only flags for it"),
+    ]
+    yield from refused("SGLang", extras, "use engine.args or engine.env")
+
+
+def choices_exist(service: Service) -> Iterator[Fault]:
+    spec, version = service.spec, service.engine_version
+    kv_dtypes = KV_DTYPES + (KV_DTYPES_SINCE_1_0 if order(version) >= order("1.0.0") else ())
+    for path, value, known in (
+        ("spec.model.dtype", spec.model.dtype, DTYPES),
+        ("spec.model.quantization", spec.model.quantization, QUANTIZATIONS),
+        ("spec.kv.dtype", kv_dtype(service), kv_dtypes),
+        ("spec.engine.structuredOutput", spec.engine.structured_output, GRAMMARS),
+    ):
+        if value and value not in known:
+            report = Fault if HISTORY.covers(version) else warning
+            yield report(path, f"SGLang {version} is not known to have {value}", f"use {', '.join(known)}")
+
+
+def names_can_be_told_apart(service: Service) -> Iterator[Fault]:
+    name = service.served_name
+    if ":" in name:
+        yield Fault("spec.model.name", "SGLang reads what follows a colon as an adapter", "leave it out")
+    for index, adapter in enumerate(service.spec.model.adapters):
+        path = f"spec.model.adapters[{index}].name"
+        if "=" in adapter.name or adapter.name.startswith("{"):
+            yield Fault(path, "SGLang cannot read a name with = in it, or { at its start", "choose another")
+        else:
+            reason = f"SGLang answers a request for {adapter.name} alone from the base model"
+            yield warning(path, reason, f'have clients send "{name}:{adapter.name}"')
+
+
+def flags_are_spelled_with_dashes(service: Service) -> Iterator[Fault]:
+    for base, words in service.arg_lists():
+        for index, word in enumerate(words):
+            flag = word.partition("=")[0]
+            if "_" in flag and HISTORY.knows(dashed := flag.replace("_", "-")):
+                yield Fault(f"{base}[{index}]", "SGLang's flags have no underscores", f"write {dashed}")
+
+
+def args_leave_the_fields_in_effect(service: Service) -> Iterator[Fault]:
+    """Some flags are free for what no field can say, such as another algorithm, until a field sets them."""
+    for role in service.roles:
+        words = FLAGS.with_users((), service, role)
+        for flag, value in derived(service, role).items():
+            if value is not None and flag not in FLAGS.owned and FLAGS.value(words, flag) is not None:
+                reason = f"{flag} would override the {value} that follows from a field"
+                yield Fault(FLAGS.path(service, role, flag), reason, "keep one of them")
+
+
+def prefills_port_is_closed(service: Service) -> Iterator[Fault]:
+    expose = service.spec.expose
+    if service.transfer and expose.api_key_secret and not expose.network_policy:
+        reason = "SGLang's prefill engines listen on the pod's address, where no API key is asked for"
+        yield warning("spec.expose.networkPolicy", reason, "set it to true, or close their ports yourself")
+
+
+RULES: Final[tuple[Rule, ...]] = (
+    version_is_supported,
+    other_vendors_name_an_image,
+    FLAGS.exist_in_the_version,
+    flags_are_spelled_with_dashes,
+    fields_have_a_meaning,
+    choices_exist,
+    names_can_be_told_apart,
+    args_leave_the_fields_in_effect,
+    prefills_port_is_closed,
+)
