@@ -1251,6 +1251,9 @@ spec:
               url:
                 type: string
                 description: The service's address inside the cluster.
+              engineType:
+                type: string
+                description: The engine that engineVersion is a version of.
               engineVersion:
                 type: string
                 description: The engine version in use. A service that states none keeps this one.

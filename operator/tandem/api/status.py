@@ -42,6 +42,8 @@ class Status(Model):
     """The generation that this status describes; -1 until the operator has seen the service."""
     url: str | None = None
     """The service's address inside the cluster."""
+    engine_type: str | None = None
+    """The engine that engineVersion is a version of."""
     engine_version: str | None = None
     """The engine version in use. A service that states none keeps this one."""
     prefill: PoolStatus | None = None

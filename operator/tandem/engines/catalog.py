@@ -52,7 +52,6 @@ def resolve_version(spec: EngineSpec, kept: str = "", vendor: str = "") -> tuple
     if spec.image:
         reason = "is required, since the image's tag is no version"
         return engine.default_version, [Fault(path, reason, f"state what the image holds, such as {example}")]
-    # What is kept may be another engine's version, if the type has just changed.
     version = version_of(kept) or engine.vendor_versions.get(vendor, engine.default_version)
     reason = f"is not set, so this service runs {engine.title} {version} and stays on it"
     return version, [warning(path, reason, f'write "{version}" to pin it')]

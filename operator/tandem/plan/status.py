@@ -80,12 +80,12 @@ def next_status(seen: Observation, now: str) -> tuple[Object, list[Event]]:
     del warnings[MOST_WARNINGS:]
 
     status: Object = {"observedGeneration": generation}
-    status |= {key: before[key] for key in ("url", "engineVersion") if key in before}
+    status |= {key: before[key] for key in ("url", "engineType", "engineVersion") if key in before}
     if service := seen.service:
         status["url"] = names.url(service.name, service.namespace, service.spec.expose.port)
         # A spec that states no version keeps this one, so it must be one that was put to use.
         if not (seen.obstacles and "engineVersion" in before):
-            status["engineVersion"] = service.engine_version
+            status |= {"engineType": service.spec.engine.type, "engineVersion": service.engine_version}
     for role in _roles(seen):
         status[role] = _pool_status(seen, role, pods, well, rolled_out=not findings)
     if warnings:

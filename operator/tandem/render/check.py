@@ -53,7 +53,9 @@ def _judge(raw: object) -> tuple[Service | None, list[Fault], bool]:
     if service is None or not isinstance(raw, dict):
         return None, faults, False
     status = raw.get("status")
-    kept = status.get("engineVersion") if isinstance(status, dict) else None
+    # Another engine's version may look like one of this engine's.
+    same = isinstance(status, dict) and status.get("engineType") in (None, service.spec.engine.type)
+    kept = status.get("engineVersion") if isinstance(status, dict) and same else None
     version, found = resolve_version(
         service.spec.engine, kept if isinstance(kept, str) else "", service.vendor("decode")
     )
