@@ -1,1 +1,1 @@
-"""`make soak`: streaming load on simulated engines in real pods, while they are frozen, killed and deleted."""
+"""`make soak`: streaming load on simulated engines in pods that are frozen, killed and deleted."""
