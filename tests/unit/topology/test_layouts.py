@@ -120,13 +120,15 @@ def test_a_hub_model_gets_its_revision_token_and_mirror():
     assert variables(rendered)["HF_ENDPOINT"] == "https://hub.example.com"
 
 
-@pytest.mark.parametrize(("version", "compiled"), [("0.11.1", "/var/cache/tandem/vllm"), ("0.11.0", None)])
-def test_a_shared_cache_holds_only_what_is_written_safely(version, compiled):
-    env = variables(engine(model=model(cache={"claimName": "models"}), engine={"version": version}))
+@pytest.mark.parametrize(
+    ("cache", "kept"),
+    [({"claimName": "models"}, {"HF_HOME"}), ({"size": "9Gi"}, {"HF_HOME", "VLLM_CACHE_ROOT"})],
+)
+def test_a_shared_cache_holds_only_downloads(cache, kept):
+    env = variables(engine(model=model(cache=cache)))
 
-    assert env["HF_HOME"] == "/var/cache/tandem/huggingface"
-    assert env["HF_MODULES_CACHE"].startswith(env["HOME"])
-    assert env.get("VLLM_CACHE_ROOT") == compiled
+    assert {name for name, value in env.items() if str(value).startswith("/var/cache/tandem/")} == kept
+    assert ("HF_MODULES_CACHE" in env) == ("claimName" in cache)  # else it would be under HF_HOME
 
 
 def test_each_claim_is_one_volume_and_only_a_cache_is_writable():

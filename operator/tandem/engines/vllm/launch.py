@@ -32,7 +32,6 @@ KEEP_ALIVE_SECONDS: Final = 75
 # Left alone, vLLM on a CPU takes most of the node's memory for its cache.
 CPU_KV_CACHE_BYTES: Final = 1 << 30
 
-_SHAREABLE_COMPILE_CACHE: Final = (0, 11, 1)
 _MOONCAKE_HOLD_SECONDS: Final = 480
 _IMAGE_SUFFIXES: Final = {"nvidia": "", "amd": "-rocm", "intel": "-xpu", "none": "-cpu"}
 
@@ -127,15 +126,14 @@ def _folders(service: Service, role: Role) -> list[Folder]:
 
 
 def _caches(service: Service) -> dict[str, str]:
-    """A shared claim gets only what is written under a lock or in one step. The rest goes to HOME."""
+    """A shared claim gets only downloads, which are written under a lock. The rest goes to HOME."""
     # PyTorch asks for the user's name, which an arbitrary user ID does not have.
     paths = {"HOME": HOME_MOUNT, "USER": "engine", "HF_HOME": f"{CACHE_MOUNT}/huggingface"}
-    shared = bool(service.spec.model.cache and service.spec.model.cache.claim_name)
-    if shared:
-        paths["HF_MODULES_CACHE"] = f"{HOME_MOUNT}/modules"  # a model's own code is copied with no lock
-    if not shared or release(service) >= _SHAREABLE_COMPILE_CACHE:
-        paths["VLLM_CACHE_ROOT"] = f"{CACHE_MOUNT}/vllm"
-    return paths
+    if service.spec.model.cache and service.spec.model.cache.claim_name:
+        # A model's own code is copied with no lock. vLLM rewrites its compile cache's index in place,
+        # and does not start on half of one.
+        return paths | {"HF_MODULES_CACHE": f"{HOME_MOUNT}/modules"}
+    return paths | {"VLLM_CACHE_ROOT": f"{CACHE_MOUNT}/vllm"}
 
 
 def _env(service: Service, role: Role) -> list[EnvVar]:

@@ -209,7 +209,7 @@ def the_pools_can_exchange_blocks(service: Service) -> Iterator[Fault]:
         reason = "an engine that receives KV cannot have pipeline stages"
         yield Fault(f"{path}.pipeline", reason, "use tensor instead, or remove spec.prefill")
     if prefill.pipeline > 1 and service.connector == "nixl" and release(service) < (0, 35):
-        # 0.33 pulls from the first stage alone, and 0.35 from all. 0.34 has not been read.
+        # 0.33 pulls from the first stage alone, and 0.35 supports stages. 0.34 has not been read.
         report = Fault if release(service) < (0, 34) else warning
         reason = f"NIXL in vLLM {service.engine_version} is not known to read more than the first stage"
         yield report("spec.prefill.parallelism.pipeline", reason, "use tensor instead, or vLLM 0.35")
