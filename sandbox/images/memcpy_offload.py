@@ -2,20 +2,24 @@
 """Lets vLLM's OffloadingConnector run without a GPU. It is loaded by vLLM's Python, in the sandbox's image.
 
 Only the CUDA copy is replaced. The scheduler, the LRU manager, metrics and KV events are vLLM's own.
-Use it with `kv.offload.extra: {spec_name: MemcpySpec, spec_module_path: memcpy_offload}`.
+Use it with `kv.offload.extra: {spec_name: MemcpySpec, spec_module_path: memcpy_offload}`, or
+with `MemcpyTieringSpec` where there is a disk tier.
 """
 
 import time
 
 import torch
 from vllm.v1.kv_offload.base import OffloadingWorker, TransferResult
+from vllm.v1.kv_offload.cpu.shared_offload_region import SharedOffloadRegion
 from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
+from vllm.v1.kv_offload.tiering.spec import TieringOffloadingSpec
 
 
 class MemcpyWorker(OffloadingWorker):
-    def __init__(self, kv_caches, num_chunks):
-        self.device = [t.tensor for t in kv_caches.tensors]
-        self.host = [torch.empty((num_chunks, *t.shape[1:]), dtype=t.dtype) for t in self.device]
+    def __init__(self, kv_caches, allocate):
+        """`allocate` gives a host tensor of bytes, with a row of that size for each block."""
+        self.device = [t.tensor.view(torch.int8).view(-1, t.page_size_bytes) for t in kv_caches.tensors]
+        self.host = [allocate(t.page_size_bytes) for t in kv_caches.tensors]
         self.done = []
 
     def _copy(self, job_id, src, src_spec, dst, dst_spec):
@@ -45,5 +49,23 @@ class MemcpySpec(CPUOffloadingSpec):
     def get_worker(self, kv_caches):
         assert self.blocks_per_chunk == 1
         if not self._worker:
-            self._worker = MemcpyWorker(kv_caches, self.num_chunks)
+            self._worker = MemcpyWorker(
+                kv_caches, lambda size: torch.empty(self.num_chunks, size, dtype=torch.int8)
+            )
+        return self._worker
+
+
+class MemcpyTieringSpec(TieringOffloadingSpec):
+    def get_worker(self, kv_caches):
+        assert self.blocks_per_chunk == 1
+        if not self._worker:
+            # The file in /dev/shm, from which vLLM's scheduler process writes to disk.
+            self._region = SharedOffloadRegion(
+                engine_id=self._engine_id,
+                num_chunks=self.num_chunks,
+                rank=0,
+                kv_bytes_per_chunk=self.kv_bytes_per_chunk,
+                cpu_page_size=self.cpu_page_size_per_worker,
+            )
+            self._worker = MemcpyWorker(kv_caches, self._region.create_next_worker_view)
         return self._worker

@@ -10,6 +10,7 @@ from sandbox.process import wait_until
 from tests.support import specs
 from tests.support.cluster import fresh_namespace
 from tests.support.commands import tandem
+from tests.support.rendering import restricted_recipe
 from tests.vllm.service import MARKS, NAME, Service, prompt
 
 pytestmark = MARKS
@@ -19,17 +20,23 @@ BLOCK_BYTES = 128 * 46_080  # of the model in float32
 
 @pytest.fixture(scope="module")
 def offloading(cluster, operator, vllm_image) -> Iterator[Namespace]:
-    """Each device holds six blocks. The engines run as a user that the image does not know."""
+    """Each device holds six blocks, and decode has seven more above a disk tier.
+
+    The docs' recipe runs the engines as a user that the image does not know.
+    """
     plugin = {"spec_name": "MemcpySpec", "spec_module_path": "memcpy_offload"}
+    disk = {"cpu": 7 * BLOCK_BYTES, "disk": {"size": "2Gi"}, "extra": {"spec_name": "MemcpyTieringSpec"}}
     spec = specs.real_vllm(
         NAME,
         model={"maxLength": 512},
         engine={"args": ["--kv-cache-memory-bytes", str(6 * BLOCK_BYTES)]},
         kv={"offload": {"cpu": "256Mi", "extra": plugin}, "events": {"enabled": True, "topic": "kv@smollm"}},
-        podTemplate={"spec": {"containers": [{"name": "engine", "securityContext": {"runAsUser": 2000}}]}},
+        decode={"offload": disk},
         health={"stallTimeout": "2m", "restartAfter": 0},
+        **restricted_recipe(),
     )
     with fresh_namespace(cluster, "offload") as namespace:
+        namespace("label", "namespace", namespace.namespace, "pod-security.kubernetes.io/enforce=restricted")
         namespace.deploy(spec, 600)
         yield namespace
 
@@ -55,9 +62,25 @@ def test_an_evicted_prompt_comes_back_from_the_cpu_tier_and_is_handed_over(offlo
     offloading.wait_condition(NAME, "KVOffload")
 
 
+def test_a_prompt_that_has_left_the_cpu_tier_too_comes_back_from_disk(offloading: Namespace) -> None:
+    service = Service(offloading)
+
+    def from_disk() -> float:
+        return service.decode.metric("vllm:prompt_tokens_cached_by_source_total", source="disk")
+
+    cold = service.complete_alone(prompt("kept"))
+    for other in range(4):
+        service.complete_alone(prompt(f"newer {other}"))
+    loaded = from_disk()
+
+    assert service.complete_alone(prompt("kept")) == cold
+    wait_until(lambda: from_disk() - loaded == 256, "decode to count two blocks from its disk tier", 60)
+    assert "left the yard" in cold
+
+
 def test_verify_times_the_tier_and_counts_real_cpu_events(offloading: Namespace) -> None:
     done = tandem(offloading, "verify", NAME, "--offload", "-o", "json")
-    print(done.stdout)
+    print(done.stdout)  # the figures in docs/topologies.md
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert [pair["verdict"] for pair in result["pairs"]] == ["proven"]
