@@ -2,7 +2,9 @@
 
 import argparse
 import asyncio
+import contextlib
 import json
+import math
 import sys
 from collections.abc import Sequence
 
@@ -29,13 +31,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prefill", metavar="POD", help="try only this prefill pod; default: each ready one")
     parser.add_argument("--decode", metavar="POD", help="try only this decode pod; default: each ready one")
     parser.add_argument(
-        "--timeout", type=float, default=120, metavar="SECONDS", help="for each decode pod; default: 120"
+        "--timeout",
+        type=_seconds,
+        default=120,
+        metavar="SECONDS",
+        help="for each decode pod's hand-offs, and each request of --offload; default: 120",
     )
     parser.add_argument(
         "--offload",
         action="store_true",
         help="also try the offload tier. This empties the device cache of one pod in each pool",
     )
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above zero")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -44,9 +44,9 @@ async def run_trial(cluster: Cluster, service: Service, role: Role, pod: Object,
         ):
             return await _try(client, engine.tier, offload.block_size or 0, events)
     except (httpx.HTTPError, ValueError, LookupError) as error:
-        raise ClusterError(
-            f"{name_of(pod)}: the offload trial broke off: {error or 'no answer in time'}"
-        ) from error
+        late = isinstance(error, httpx.TimeoutException)
+        cause = f"no answer within {timeout:g} s; raise --timeout" if late else str(error) or repr(error)
+        raise ClusterError(f"{name_of(pod)}: the offload trial broke off: {cause}") from error
 
 
 async def _try(
