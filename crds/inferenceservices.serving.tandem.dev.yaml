@@ -140,7 +140,7 @@ spec:
                         type: string
                         description: 'With size: a claim for each pod, in place of an emptyDir.'
                     type: object
-                    description: 'Where downloads and compiled code are kept. Default: an emptyDir.'
+                    description: 'Where downloads are kept, and compiled code unless pods share the claim. Default: an emptyDir.'
                   tokenSecret:
                     properties:
                       name:

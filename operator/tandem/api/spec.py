@@ -77,7 +77,7 @@ class ModelSpec(Model):
     mirror: Annotated[str, Field(max_length=1024, pattern=r"^https?://[^\s/@?#]+(/[^\s?#]*)?$")] | None = None
     """A server to download hf:// models from, in place of huggingface.co."""
     cache: Volume | None = None
-    """Where downloads and compiled code are kept. Default: an emptyDir."""
+    """Where downloads are kept, and compiled code unless pods share the claim. Default: an emptyDir."""
     token_secret: TokenSecret | None = None
     """The Hugging Face token for a gated or private model."""
     max_length: Positive | None = None
