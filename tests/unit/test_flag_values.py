@@ -28,6 +28,7 @@ def test_what_vllm_refuses_is_refused_with_the_cause(args, text):
     ("args", "options", "warnings"),
     [
         (["--enforce-eager", "true"], {"version": "0.10.0"}, 1),
+        (["--no-enforce-eager"], {"version": "0.6.2"}, 1),
         (["--compilation-config", "three"], {"version": "0.10.0"}, 0),
         (["--scheduling-policy", "mine"], {"image": "mine:v0.33.0"}, 1),
         (["--seed", "x"], {"version": "0.99.0"}, 2),

@@ -8,7 +8,7 @@ from importlib import resources
 from itertools import islice
 from typing import Final
 
-from tandem.api.faults import Fault, Severity
+from tandem.api.faults import Fault, Severity, warning
 from tandem.api.parse import suggest
 from tandem.api.rules import Rule
 from tandem.api.service import Service
@@ -16,6 +16,7 @@ from tandem.engines.history import order
 from tandem.engines.vllm.flags import FLAGS
 
 _FIRST, _LAST = "0.33.0", "0.35.0"  # the releases whose parsers values.txt is from
+_NEGATIONS: Final = "0.8.5"
 _MOST_FINDINGS: Final = 50
 _DASHES: Final = tuple("\u2010\u2011\u2012\u2013\u2014\u2212")  # what a word processor makes of hyphens
 
@@ -65,6 +66,8 @@ def _fault(service: Service, path: str, spelled: str, values: list[str]) -> Faul
     if flag not in table() or flag in FLAGS.owned or not FLAGS.history.has(flag, version):
         return None
     kind, *choices = table()[flag]
+    if order(version) < order(_NEGATIONS) and re.match("--no[-_]", spelled):
+        return warning(path, f"vLLM has few --no- forms before {_NEGATIONS}", f"leave {flag} out instead")
     if problem := _count_problem(spelled, kind, values):
         return Fault(path, *problem, _severity(service, False))
     # Older releases had other types and choices. None and nothing unset most flags.
