@@ -217,10 +217,11 @@ class Router(Proxy):
         if not (candidates.members and prompt.size and worthwhile):
             self.dispatches["not_needed" if candidates.members else "none_usable",] += 1
             return b""
-        member, cached = self._place(
-            self.prefill, candidates, prompt, max(prompt.tokens, _LEAST_PREFILL_UNIT)
-        )
-        member.load += max(prompt.tokens - cached, 1)
+        member = candidates.members[0]
+        if len(candidates.members) > 1:
+            unit = max(prompt.tokens, _LEAST_PREFILL_UNIT)
+            member, cached = self._place(self.prefill, candidates, prompt, unit)
+            member.load += max(prompt.tokens - cached, 1)
         self.dispatches["chosen",] += 1
         return b"%b: %b\r\n" % (PREFILLER_HEADER, member.address.encode())
 

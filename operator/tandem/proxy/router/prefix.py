@@ -7,7 +7,8 @@ import struct
 from binascii import hexlify
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, count, pairwise
+from operator import xor
 from typing import Any
 
 import msgspec
@@ -73,18 +74,17 @@ class Prompt:
         return hexlify(_SUMMARY.pack(self.root, marks[len(marks) // 2], marks[-2:][0], marks[-1]))
 
     def add(self, parts: Sequence[Raw | memoryview]) -> None:
-        state, size, marks, ends = self.state, self.size, self.marks, self.ends
-        for part in parts:
-            state = digest(part, state)
-            size += len(part)
-            marks.append(state)
-            ends.append(size)
-        self.state, self.size = state, size
+        # Seeded by its position, each part can be hashed alone, and so the loops run in C.
+        _, *marks = accumulate(map(digest, parts, count(self.state)), xor, initial=self.state)
+        _, *ends = accumulate(map(len, parts), initial=self.size)
+        if marks:
+            self.marks += marks
+            self.ends += ends
+            self.state, self.size = marks[-1], ends[-1]
 
     def add_in_steps(self, part: Raw) -> None:
         """For text that may differ anywhere. The steps grow, so that a long prompt costs few hashes."""
-        view = memoryview(part)
-        self.add([view[step] for step in _STEPS[: bisect_left(_STARTS, len(view))]])
+        self.add(list(map(memoryview(part).__getitem__, _STEPS[: bisect_left(_STARTS, len(part))])))
 
 
 def read_prompt(body: bytearray, seed: int = 0) -> Prompt:
@@ -167,6 +167,8 @@ class PrefixIndex:
         try:
             marks = _SUMMARY.unpack(bytes.fromhex(summary))
         except (ValueError, struct.error):
+            return
+        if boot in self._young.get(marks[-1], ()):
             return
         if len(self._young) >= self._generation:
             self._old, self._young = self._young, {}
