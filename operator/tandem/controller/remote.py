@@ -24,6 +24,7 @@ MOST_ROUTERS: Final = 8
 # Each frame starts with its channel, and each channel's first frame holds only the port.
 _FORWARD_PROTOCOL: Final = "v4.channel.k8s.io"
 _DATA: Final = b"\x00"
+_FORBIDDEN: Final = "forbidden: you need the verbs get and create on pods/portforward"
 
 
 async def read_service(cluster: Cluster, key: Key) -> tuple[Object, list[Object]]:
@@ -62,7 +63,7 @@ async def local_port(cluster: Cluster, pod: Object, port: int) -> AsyncIterator[
                 async with cluster.websocket(path, _FORWARD_PROTOCOL) as socket:
                     await _bridge(socket, reader, writer, complaints)
             except ClusterError as error:
-                complaints.append(str(error))
+                complaints.append(_FORBIDDEN if error.status == 403 else str(error))
 
     server = await asyncio.start_server(
         lambda reader, writer: bridges.append(asyncio.create_task(forward(reader, writer))), "127.0.0.1", 0
@@ -112,27 +113,20 @@ async def _forwarded(
     answer: type[T],
     timeout: float,
 ) -> T:
-    path = f"{POD.path(*key_of(pod))}/portforward?ports={ADMIN_PORT}"
-    complaints: list[str] = []
     try:
-        async with asyncio.timeout(timeout), cluster.websocket(path, _FORWARD_PROTOCOL) as socket:
-            server = await asyncio.start_server(
-                lambda reader, writer: _bridge(socket, reader, writer, complaints), "127.0.0.1", 0
-            )
-            url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}{route}"
-            with contextlib.closing(server):
-                async with httpx.AsyncClient(timeout=None, trust_env=False) as client:
-                    response = await client.request(method, url, params=query)
+        async with (
+            asyncio.timeout(timeout),
+            local_port(cluster, pod, ADMIN_PORT) as port,
+            httpx.AsyncClient(timeout=None, trust_env=False) as client,
+        ):
+            response = await client.request(method, f"http://127.0.0.1:{port}{route}", params=query)
         if response.status_code != 200:
-            raise ClusterError(f"it answered {response.status_code}: {response.text[:300]}")
+            raise ValueError(f"it answered {response.status_code}: {response.text[:300]}")
         return msgspec.json.decode(response.content, type=answer)
     except TimeoutError as error:
         raise ClusterError(f"{name_of(pod)}: no answer within {timeout:g} s") from error
-    except (ClusterError, httpx.HTTPError, msgspec.DecodeError) as error:
-        cause = complaints[0] if complaints else str(error)
-        if isinstance(error, ClusterError) and error.status == 403:
-            cause = "forbidden: you need the verbs get and create on pods/portforward"
-        raise ClusterError(f"{name_of(pod)}: port-forward to {ADMIN_PORT}: {cause}") from error
+    except (httpx.HTTPError, ValueError, msgspec.DecodeError) as error:
+        raise ClusterError(f"{name_of(pod)}: port-forward to {ADMIN_PORT}: {error}") from error
 
 
 async def _bridge(
