@@ -590,6 +590,55 @@ spec:
                     maximum: 2147483647
                     minimum: 0
                     type: integer
+                  autoscale:
+                    properties:
+                      min:
+                        description: 'The fewest replicas. With 0 an idle pool stops, and the next request wakes it. Default: 1.'
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                      max:
+                        description: The most replicas.
+                        maximum: 10000
+                        minimum: 1
+                        type: integer
+                      targetRequests:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'Running and waiting requests per replica. Default for decode: three quarters of what a replica runs at once. Prefill has none.'
+                      targetTokens:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'Queued prompt tokens per replica (prefill). Default: batching.maxTokens, else 8192.'
+                      scaleDownDelay:
+                        description: 'How long the load must have fitted fewer replicas before the pool shrinks. Default: 5m.'
+                        minimum: 0
+                        pattern: ^(0|([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,4})$
+                        x-kubernetes-int-or-string: true
+                    required:
+                    - max
+                    type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .min
+                      message: is above max; lower it
+                      rule: '!has(self.min) || self.min <= self.max'
+                    description: Sizes the pool by its load, instead of replicas.
+                  rollout:
+                    properties:
+                      maxSurge:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: 'Replicas that a pool may run beyond its size, draining ones included. Default: 1.'
+                      maxUnavailable:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: 'Replicas that a pool may be short of, even its last. Default: none while there is room, else what it takes, but never so that the service goes down.'
+                    type: object
+                    description: Wins over spec.rollout, key by key.
                   parallelism:
                     properties:
                       tensor:
@@ -859,6 +908,10 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
+                x-kubernetes-validations:
+                - fieldPath: .replicas
+                  message: autoscale sets this pool's replicas; change autoscale.min and max, or remove autoscale
+                  rule: '!has(self.autoscale) || !has(self.replicas) || self.replicas == 1'
                 description: The pool that computes prompts. Without it, decode does both phases.
               decode:
                 properties:
@@ -868,6 +921,55 @@ spec:
                     minimum: 0
                     type: integer
                     default: 1
+                  autoscale:
+                    properties:
+                      min:
+                        description: 'The fewest replicas. With 0 an idle pool stops, and the next request wakes it. Default: 1.'
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                      max:
+                        description: The most replicas.
+                        maximum: 10000
+                        minimum: 1
+                        type: integer
+                      targetRequests:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'Running and waiting requests per replica. Default for decode: three quarters of what a replica runs at once. Prefill has none.'
+                      targetTokens:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'Queued prompt tokens per replica (prefill). Default: batching.maxTokens, else 8192.'
+                      scaleDownDelay:
+                        description: 'How long the load must have fitted fewer replicas before the pool shrinks. Default: 5m.'
+                        minimum: 0
+                        pattern: ^(0|([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,4})$
+                        x-kubernetes-int-or-string: true
+                    required:
+                    - max
+                    type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .min
+                      message: is above max; lower it
+                      rule: '!has(self.min) || self.min <= self.max'
+                    description: Sizes the pool by its load, instead of replicas.
+                  rollout:
+                    properties:
+                      maxSurge:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: 'Replicas that a pool may run beyond its size, draining ones included. Default: 1.'
+                      maxUnavailable:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: 'Replicas that a pool may be short of, even its last. Default: none while there is room, else what it takes, but never so that the service goes down.'
+                    type: object
+                    description: Wins over spec.rollout, key by key.
                   parallelism:
                     properties:
                       tensor:
@@ -1137,6 +1239,10 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
+                x-kubernetes-validations:
+                - fieldPath: .replicas
+                  message: autoscale sets this pool's replicas; change autoscale.min and max, or remove autoscale
+                  rule: '!has(self.autoscale) || !has(self.replicas) || self.replicas == 1'
                 description: The pool that generates tokens. `kubectl scale` sets its replicas.
                 default: {}
               router:
@@ -1162,6 +1268,16 @@ spec:
                     minimum: 0
                     pattern: ^([0-9]{1,18}(\.[0-9]{0,9})?|\.[0-9]{1,9})([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                     x-kubernetes-int-or-string: true
+                  wakeTimeout:
+                    description: 'How long a request is held while a pool wakes from autoscale.min 0. Default: 10m.'
+                    minimum: 0
+                    pattern: ^(0|([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,4})$
+                    x-kubernetes-int-or-string: true
+                  maxHeld:
+                    description: 'Requests that each router holds for want of an engine, beyond which the answer is 503. Default: 1024.'
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
                   podTemplate:
                     description: A PodTemplateSpec, merged as `kubectl patch` would. The container is `router`.
                     type: object
@@ -1232,6 +1348,28 @@ spec:
                     x-kubernetes-int-or-string: true
                 type: object
                 description: Time-outs that sidecars enforce.
+              rollout:
+                properties:
+                  maxSurge:
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    description: 'Replicas that a pool may run beyond its size, draining ones included. Default: 1.'
+                  maxUnavailable:
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    description: 'Replicas that a pool may be short of, even its last. Default: none while there is room, else what it takes, but never so that the service goes down.'
+                  deadline:
+                    minimum: 0
+                    pattern: ^(0|([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,4})$
+                    x-kubernetes-int-or-string: true
+                    description: 'A rollout fails after this long with no new replica turning healthy. Default: health.startupTimeout and 10 minutes.'
+                  autoRollback:
+                    description: 'After a failure, return both pools to their last good revisions. Default: true.'
+                    type: boolean
+                type: object
+                description: How an edit replaces running engines.
               paused:
                 description: 'The operator changes nothing but status. Default: false.'
                 type: boolean
@@ -1259,6 +1397,9 @@ spec:
                 description: The engine version in use. A service that states none keeps this one.
               prefill:
                 properties:
+                  desired:
+                    type: integer
+                    description: 'Replicas that the pool is to have: the spec''s, or the autoscaler''s choice.'
                   replicas:
                     description: 'Replicas that exist, of any revision. Default: 0.'
                     type: integer
@@ -1270,7 +1411,7 @@ spec:
                     type: integer
                   currentRevision:
                     type: string
-                    description: The last revision that was fully rolled out.
+                    description: The last revision that was rolled out and served. A rollback returns to it.
                   targetRevision:
                     type: string
                     description: The revision that the spec asks for.
@@ -1281,6 +1422,9 @@ spec:
                 description: The prefill pool.
               decode:
                 properties:
+                  desired:
+                    type: integer
+                    description: 'Replicas that the pool is to have: the spec''s, or the autoscaler''s choice.'
                   replicas:
                     description: 'Replicas that exist, of any revision. Default: 0.'
                     type: integer
@@ -1292,7 +1436,7 @@ spec:
                     type: integer
                   currentRevision:
                     type: string
-                    description: The last revision that was fully rolled out.
+                    description: The last revision that was rolled out and served. A rollback returns to it.
                   targetRevision:
                     type: string
                     description: The revision that the spec asks for.
@@ -1301,6 +1445,35 @@ spec:
                     description: The label selector of the pool's pods.
                 type: object
                 description: The decode pool.
+              rollout:
+                properties:
+                  attempt:
+                    description: A hash of the target revisions, and of the limits that the rollout runs under.
+                    type: string
+                  mostReady:
+                    description: 'The most new replicas that have been ready at once. Default: 0.'
+                    type: integer
+                  lastProgressTime:
+                    format: date-time
+                    type: string
+                    description: When the deadline's clock last started. Absent while it stands still.
+                  failure:
+                    properties:
+                      reason:
+                        description: The cause, in one word.
+                        type: string
+                      message:
+                        description: The cause, for people.
+                        type: string
+                    required:
+                    - reason
+                    - message
+                    type: object
+                    description: Why it was rolled back.
+                required:
+                - attempt
+                type: object
+                description: The rollout that is under way, or was rolled back. Absent otherwise.
               warnings:
                 description: Findings that block nothing.
                 items:

@@ -113,7 +113,17 @@ def test_settings_carry_what_is_read_live():
         prefill={"batching": {"maxQueue": 1}},
         decode={"batching": {"maxQueue": 2}},
     ) == state.Settings(
-        1, 5400, 0.5, 0, 9, 120, 10**6, "leastLoad", 7, state.PoolSettings(1), state.PoolSettings(2)
+        1,
+        5400,
+        0.5,
+        0,
+        9,
+        120,
+        10**6,
+        "leastLoad",
+        7,
+        prefill=state.PoolSettings(1),
+        decode=state.PoolSettings(2),
     )
 
 

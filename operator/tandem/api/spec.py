@@ -21,6 +21,7 @@ from tandem.api.base import (
     cel,
 )
 from tandem.api.core import EnvFrom, EnvVar, Reference, Resources
+from tandem.api.rollout import ONE_SOURCE_OF_REPLICAS, Autoscale, Budget, Rollout
 from tandem.api.topology import (
     Events,
     LabelValue,
@@ -179,8 +180,14 @@ class Batching(Model):
 
 
 class Pool(Model):
+    model_config = ConfigDict(json_schema_extra=ONE_SOURCE_OF_REPLICAS)
+
     replicas: Count = 1
     """Engines in the pool."""
+    autoscale: Autoscale | None = None
+    """Sizes the pool by its load, instead of replicas."""
+    rollout: Budget = Field(default_factory=Budget)
+    """Wins over spec.rollout, key by key."""
     parallelism: Parallelism = Field(default_factory=Parallelism)
     """How one replica spreads over GPUs and nodes."""
     resources: Resources = Field(default_factory=Resources)
@@ -214,6 +221,10 @@ class Router(Model):
     """The longest that one request may take."""
     max_request_size: Quantity = "32Mi"
     """The largest request body."""
+    wake_timeout: Duration = "10m"
+    """How long a request is held while a pool wakes from autoscale.min 0."""
+    max_held: Positive = 1024
+    """Requests that each router holds for want of an engine, beyond which the answer is 503."""
     pod_template: Opaque = Field(default_factory=dict)
     """A PodTemplateSpec, merged as `kubectl patch` would. The container is `router`."""
 
@@ -285,5 +296,7 @@ class Spec(Model):
     """How clients reach the service."""
     health: Health = Field(default_factory=Health)
     """Time-outs that sidecars enforce."""
+    rollout: Rollout = Field(default_factory=Rollout)
+    """How an edit replaces running engines."""
     paused: bool = False
     """The operator changes nothing but status."""

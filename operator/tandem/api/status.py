@@ -6,8 +6,12 @@ from pydantic import Field
 
 from tandem.api.base import Model
 
+Time = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
+
 
 class PoolStatus(Model):
+    desired: int | None = None
+    """Replicas that the pool is to have: the spec's, or the autoscaler's choice."""
     replicas: int = 0
     """Replicas that exist, of any revision."""
     ready: int = 0
@@ -15,11 +19,29 @@ class PoolStatus(Model):
     updated: int = 0
     """Replicas of the target revision."""
     current_revision: str | None = None
-    """The last revision that was fully rolled out."""
+    """The last revision that was rolled out and served. A rollback returns to it."""
     target_revision: str | None = None
     """The revision that the spec asks for."""
     selector: str | None = None
     """The label selector of the pool's pods."""
+
+
+class Failure(Model):
+    reason: str
+    """The cause, in one word."""
+    message: str
+    """The cause, for people."""
+
+
+class RolloutStatus(Model):
+    attempt: str
+    """A hash of the target revisions, and of the limits that the rollout runs under."""
+    most_ready: int = 0
+    """The most new replicas that have been ready at once."""
+    last_progress_time: Time | None = None
+    """When the deadline's clock last started. Absent while it stands still."""
+    failure: Failure | None = None
+    """Why it was rolled back."""
 
 
 class Condition(Model):
@@ -31,7 +53,7 @@ class Condition(Model):
     """The cause, in one word."""
     message: str | None = None
     """The cause, for people."""
-    last_transition_time: Annotated[str, Field(json_schema_extra={"format": "date-time"})] | None = None
+    last_transition_time: Time | None = None
     """When status last changed."""
     observed_generation: int | None = None
     """The generation that it describes."""
@@ -50,6 +72,8 @@ class Status(Model):
     """The prefill pool."""
     decode: PoolStatus | None = None
     """The decode pool."""
+    rollout: RolloutStatus | None = None
+    """The rollout that is under way, or was rolled back. Absent otherwise."""
     warnings: list[str] = Field(default_factory=list)
     """Findings that block nothing."""
     conditions: list[Condition] = Field(

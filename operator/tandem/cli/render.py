@@ -8,7 +8,9 @@ import sys
 import yaml
 
 from tandem import __version__
+from tandem.api.rollout_rules import replicas
 from tandem.cli import manifests
+from tandem.render.budgets import budgets
 from tandem.render.image import TandemImage
 from tandem.render.pool import freeze, workloads
 from tandem.render.shared import shared
@@ -32,9 +34,9 @@ def run(args: argparse.Namespace) -> int:
         return 1
     image, children = TandemImage(args.image), []
     for service in loaded.services:
-        children += shared(service, image)
+        children += shared(service, image) + budgets(service, service.roles)
         for role in service.roles:
-            children += workloads(freeze(service, role, image), service.pool(role).replicas)
+            children += workloads(freeze(service, role, image), replicas(service.pool(role)))
     if args.output == "json":
         print(json.dumps({"apiVersion": "v1", "kind": "List", "items": children}, indent=2))
         return 0

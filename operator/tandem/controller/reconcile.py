@@ -8,15 +8,18 @@ from typing import Final
 
 from tandem.api import names
 from tandem.api.service import Service
+from tandem.controller.autoscaler import Autoscaler
 from tandem.controller.cluster import Cluster, ClusterError
 from tandem.controller.kinds import CHILDREN, INFERENCE_SERVICE
 from tandem.controller.routers import RouterPoller
 from tandem.controller.world import World
 from tandem.controller.writer import Writer, path_of
 from tandem.plan import obstacles
+from tandem.plan.census import Scene
 from tandem.plan.children import Plan, Write, makes_room, plan_children
 from tandem.plan.finding import Finding
 from tandem.plan.objects import Key, Object, is_deleting, is_ready, key_of, name_of, owns, role_of, status_of
+from tandem.plan.progress import time_left
 from tandem.plan.replicas import WORKLOADS
 from tandem.plan.status import Event, Observation, next_status
 from tandem.plan.warnings import spec_warnings
@@ -31,6 +34,8 @@ log = logging.getLogger(__name__)
 LOOK_AGAIN: Final = 10.0
 # The scheduler may take this long to try a pod again after another has made room.
 SCHEDULER_LAG: Final = 15.0
+# While a rollout waits, some of what it goes by changes with time alone.
+ROLLOUT_TICK: Final = 5.0
 
 
 class _Superseded(Exception):
@@ -52,23 +57,28 @@ class Reconciler:
         self._poller = poller
         self._image = image
         self._writer = Writer(cluster, world)
+        self._autoscaler = Autoscaler()
         self._room_until: dict[Key, float] = {}
+        self._draining: set[Key] = set()
 
     async def reconcile(self, key: Key) -> float | None:
         raw = self._world.services.get(key)
         if raw is None or is_deleting(raw):
             self._poller.follow(key, "", {})
+            self._autoscaler.forget(key)
             self._room_until.pop(key, None)
+            self._draining.discard(key)
             return None
         try:
             checked = check(raw)
             outcome = _Outcome(obstacles=[obstacles.invalid(fault) for fault in checked.errors])
             warnings: list[Finding] = []
+            self._follow_routers(raw, checked.service)
             if checked.service:
                 await self._converge(raw, checked.service, outcome)
                 frozen = outcome.plan.frozen if outcome.plan else {}
                 warnings += spec_warnings(checked.service, checked.warnings, frozen, self._image)
-            await self._report(raw, checked.service, outcome, warnings)
+            status = await self._report(raw, checked.service, outcome, warnings)
         except _Superseded:
             return 0
         except ClusterError as error:
@@ -78,19 +88,40 @@ class Reconciler:
             log.debug("%s: %s", key, error)
             await self._is_current(raw)
             return 0.5
-        return LOOK_AGAIN if outcome.look_again or key in self._room_until else None
+        waits = [LOOK_AGAIN] if outcome.look_again else []
+        if key in self._room_until:
+            waits.append(max(self._room_until[key] - time.monotonic(), 0.0))
+        if checked.service and outcome.plan:
+            waits += _waits(raw, checked.service, outcome.plan, status)
+        return min(waits, default=None)
+
+    def _follow_routers(self, raw: Object, service: Service | None) -> None:
+        routers = {
+            name_of(pod): address
+            for pod in self._world.pods(key_of(raw))
+            if role_of(pod) == names.ROUTER and is_ready(pod) and (address := pod["status"].get("podIP"))
+        }
+        listener = self._autoscaler.follow(raw, service)
+        self._poller.follow(key_of(raw), raw["metadata"]["uid"], routers, listener)
+
+    def _scene(self, raw: Object, pods: list[Object]) -> Scene:
+        key, workloads = key_of(raw), self._world.workloads(raw)
+        room_soon = self._is_room_coming(key, makes_room(pods, workloads))
+        return Scene(time.time(), self._poller.sight(key), workloads, room_soon)
 
     async def _converge(self, raw: Object, service: Service, outcome: _Outcome) -> None:
         children, pods = self._world.children(raw), self._world.pods(key_of(raw))
+        scene = self._scene(raw, pods)
         try:
-            plan = outcome.plan = plan_children(raw, service, self._image, children, pods)
+            plan = outcome.plan = plan_children(raw, service, self._image, children, pods, scene)
             if plan.is_empty:
                 return
             # The cache holds only labelled objects: a name may be a stranger's, or ours without its label.
             absent = [write.wanted for write in plan.writes if write.live is None]
             found = [obj for child in absent if (obj := await self._cluster.get(path_of(child)))]
             if unlabelled := [obj for obj in found if owns(raw, obj)]:
-                plan = outcome.plan = plan_children(raw, service, self._image, children + unlabelled, pods)
+                children += unlabelled
+                plan = outcome.plan = plan_children(raw, service, self._image, children, pods, scene)
         except UnknownFormat as error:
             outcome.obstacles.append(obstacles.unreadable(str(error)))
             return
@@ -149,26 +180,20 @@ class Reconciler:
 
     async def _report(
         self, raw: Object, service: Service | None, outcome: _Outcome, warnings: list[Finding]
-    ) -> None:
+    ) -> Object:
         key = key_of(raw)
         pods = self._world.pods(key)
-        routers = {
-            name_of(pod): address
-            for pod in pods
-            if role_of(pod) == names.ROUTER and is_ready(pod) and (address := pod["status"].get("podIP"))
-        }
-        self._poller.follow(key, raw["metadata"]["uid"], routers)
-        frozen = outcome.plan.frozen if outcome.plan else {}
-        deployments = self._world.workloads(raw)
+        scene = self._scene(raw, pods)
         seen = Observation(
             raw=raw,
             service=service,
-            targets={role: pool["revision"] for role, pool in frozen.items()},
-            deployments=deployments,
+            plan=outcome.plan,
+            sizes=self._autoscaler.counts(key),
+            deployments=scene.workloads,
             pods=pods,
             pod_events=self._world.events(pods),
-            sight=self._poller.sight(key),
-            room_soon=self._is_room_coming(key, makes_room(pods, deployments)),
+            sight=scene.sight,
+            room_soon=scene.room_soon,
             obstacles=outcome.obstacles,
             warnings=warnings,
         )
@@ -180,11 +205,27 @@ class Reconciler:
             await self._writer.status(raw, status)
             for event in events:
                 await self._writer.event(raw, event, now)
+        return status
 
     def _is_room_coming(self, key: Key, draining: bool) -> bool:
         now = time.monotonic()
-        if draining:
+        if draining or key in self._draining:  # the lag counts from the first pass after a drain
             self._room_until[key] = now + SCHEDULER_LAG
         elif self._room_until.get(key, now) < now:
             del self._room_until[key]
+        (self._draining.add if draining else self._draining.discard)(key)
         return key in self._room_until
+
+
+def _waits(raw: Object, service: Service, plan: Plan, status: Object) -> list[float]:
+    """In how many seconds the plan, or the verdict on it, may change with no event to tell of it."""
+    record = status.get("rollout") or {}
+    is_resized = any(
+        (status.get(role) or {}).get("desired") != aim.replicas for role, aim in plan.course.aims.items()
+    )
+    is_rolled_back = "failure" in record and not plan.course.is_rolled_back
+    if status != status_of(raw) and (is_resized or is_rolled_back):
+        return [0.0]  # a new course takes effect once status holds it
+    is_rolling = plan.old or (plan.course.good and "lastProgressTime" in record and "failure" not in record)
+    waits = (plan.lapses_in, time_left(status, service, time.time()), ROLLOUT_TICK if is_rolling else None)
+    return [wait for wait in waits if wait is not None]

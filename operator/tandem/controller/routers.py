@@ -24,7 +24,8 @@ LARGEST_ANSWER: Final = 16 << 20
 PATIENCE: Final = 4
 
 # Given each router's latest answer with its load, or None for one that failed its last poll or has had none.
-LoadListener = Callable[[Sequence[RouterState | None]], None]
+# It returns whether the service needs a pass.
+LoadListener = Callable[[Sequence[RouterState | None]], bool]
 
 
 @dataclass
@@ -104,10 +105,10 @@ class RouterPoller:
                 failures, router.load = failures + 1, None
                 if failures >= PATIENCE:
                     router.state, router.error = None, str(error) or "timed out"
-            if (router.state, router.error) != before:
+            listener = self._listeners.get(key)
+            is_news = listener and listener([each.load for each in self._services[key].values()])
+            if is_news or (router.state, router.error) != before:
                 self._changed(key)
-            if listener := self._listeners.get(key):
-                listener([each.load for each in self._services[key].values()])
             interval = max(INTERVAL, self._count / MOST_POLLS_A_SECOND) * (5 if failures > PATIENCE else 1)
             await asyncio.sleep(interval * random.uniform(0.9, 1.1) - (time.monotonic() - began))
 

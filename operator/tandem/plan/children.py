@@ -1,24 +1,20 @@
 """What a service's children should be, and the writes that lead there from what they are."""
 
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tandem.api import names
+from tandem.api import names, rollout_rules
 from tandem.api.service import Service
-from tandem.plan import drift, replicas
-from tandem.plan.objects import (
-    Object,
-    identity,
-    is_deleting,
-    revision_of,
-    role_of,
-    status_of,
-)
-from tandem.plan.revision import revision
-from tandem.plan.rollout import Count, PoolRevision, next_step
+from tandem.plan import census, disruption, drift, replicas
+from tandem.plan.census import Scene, pool_revision
+from tandem.plan.course import Course, course_of
+from tandem.plan.fleet import Fleet, PoolRevision
+from tandem.plan.frozen import revisions_of
+from tandem.plan.objects import Object, identity, is_deleting, label, name_of, role_of
+from tandem.plan.rollout import Stall, Step, next_step
+from tandem.render.budgets import budgets
 from tandem.render.image import TandemImage
-from tandem.render.pool import controller_revision, freeze, pod_template, with_pod_template, workloads
+from tandem.render.pool import controller_revision, workloads
 from tandem.render.shared import shared
 
 
@@ -34,105 +30,130 @@ class Write:
 
 @dataclass(frozen=True)
 class Plan:
-    frozen: Mapping[str, Object]  # each pool's target revision, by role
+    course: Course
+    frozen: Mapping[str, Object]  # the revision that each pool is heading for, by role
+    fleets: Sequence[Fleet]  # as they are now
+    stall: Stall | None
     discard: Sequence[Object]  # deleted first: revisions to be frozen anew, whose data cannot be edited
     writes: Sequence[Write]
     prune: Sequence[Object]  # deleted last, and only if every write went through
+    lapses_in: float | None = None  # seconds until time alone changes it
 
     @property
     def is_empty(self) -> bool:
         return not (self.discard or self.writes or self.prune)
 
+    @property
+    def new(self) -> list[Fleet]:
+        aims = self.course.aims
+        return [f for f in self.fleets if f.role in aims and f.revision == aims[f.role].revision]
+
+    @property
+    def old(self) -> list[Fleet]:
+        return [fleet for fleet in self.fleets if fleet.asked and fleet not in self.new]
+
     def repairs_only(self) -> "Plan":
         """For when part of the plan cannot be done: what runs is kept up, and nothing is half changed."""
         writes = [write for write in self.writes if write.is_repair and not is_deleting(write.live or {})]
-        return Plan(self.frozen, discard=(), writes=writes, prune=())
+        return replace(self, discard=(), writes=writes, prune=())
 
 
 def plan_children(
-    raw: Object, service: Service, image: TandemImage, children: Sequence[Object], pods: Sequence[Object]
+    raw: Object,
+    service: Service,
+    image: TandemImage,
+    children: Sequence[Object],
+    pods: Sequence[Object],
+    scene: Scene | None = None,
 ) -> Plan:
-    live = {identity(child): child for child in children}
-    revisions = {_pool_revision(child): child for child in children if child["kind"] == "ControllerRevision"}
-    with_pods = {_pool_revision(pod) for pod in pods}
-    in_use = with_pods | _last_good(raw, service)
-    frozen = {pool: child["data"] for pool, child in revisions.items() if pool in in_use}
+    scene = scene or Scene()
+    revisions = revisions_of(raw, service, image, children, pods)
+    frozen = revisions.frozen
+    course = course_of(raw, service, frozen)
+    fleets = census.count(_kinds(course, frozen, children), children, pods, scene)
 
-    target = {}
-    discard = []
-    for role in service.roles:
-        pool = PoolRevision(role, revision(service, role))
-        target[pool] = service.pool(role).replicas
-        # By name, because labels can be edited.
-        name = names.workload(service.name, role, pool.revision)
-        stored = live.get(("ControllerRevision", name))
-        if stored and pool in in_use:
-            frozen[pool] = stored["data"]
-            continue
-        frozen[pool] = _as_stored(freeze(service, role, image))
-        if stored and drift.outdated(drift.stamped(controller_revision(frozen[pool]), raw), stored):
-            discard.append(live.pop(identity(stored)))
-        running = live.get(("Deployment", name)) or live.get(("StatefulSet", names.replica(name, 0)))
-        if pool in with_pods and running:
-            frozen[pool] = _refrozen(frozen[pool], running)
+    def pools(step: Step) -> list[Object]:
+        return [each for pool, n in step.counts.items() for each in _pool(pool, n, frozen, children, pods)]
 
-    ready = replicas.ready(pods)
-    counts = {PoolRevision(*key): Count(n, ready[key]) for key, n in replicas.asked_for(children).items()}
-    step = next_step(target, counts)
+    step = _step(course, fleets, scene)
+    asked = pools(step)
+    allowed = replicas.paced(asked, children, pods)
+    if len(allowed) < len(asked) and any(fleet.blocked for fleet in fleets):
+        # A group that waits its turn behind one with no room has none either.
+        made = replicas.asked_for(allowed)
+        held = [(fleet, step.counts.get(fleet.id, 0) - made[fleet.id]) for fleet in fleets]
+        step = _step(course, [replace(f, asked=f.asked + n, blocked=f.blocked + n) for f, n in held], scene)
+        allowed = replicas.paced(pools(step), children, pods)
 
     # A pool's Service outlives the pool for as long as its pods drain.
-    roles = tuple(role for role in names.ROLES if role in service.roles or role in map(role_of, pods))
-    wanted = shared(service, image, roles)
-    for pool, count in step.items():
-        wanted += [controller_revision(frozen[pool]), *workloads(frozen[pool], count)]
-    wanted = [drift.stamped(child, raw) for child in replicas.paced(wanted, children, pods)]
+    roles = tuple(role for role in names.ROLES if role in course.aims or role in map(role_of, pods))
+    excused, lapses_in = disruption.excused(pods, scene.workloads, rollout_rules.deadline(service), scene.now)
+    wanted = [*shared(service, image, roles), *budgets(service, roles, excused), *allowed]
+    wanted = [drift.stamped(child, raw) for child in wanted]
 
-    kept = {identity(child) for child in wanted}
-    kept |= {identity(child) for pool, child in revisions.items() if pool in in_use}
+    live = {identity(child): child for child in children if child not in revisions.outdated}
+    kept = {identity(child) for child in (*wanted, *revisions.in_use)}
     return Plan(
-        frozen={pool.role: frozen[pool] for pool in target},
-        discard=discard,
+        course=course,
+        frozen={role: frozen[PoolRevision(role, aim.revision)] for role, aim in course.aims.items()},
+        fleets=fleets,
+        stall=step.stall,
+        discard=revisions.outdated,
         writes=[
             Write(child, found)
             for child in wanted
             if (found := live.get(identity(child))) is None or drift.needs_apply(child, found)
         ],
         prune=[child for key, child in live.items() if key not in kept and not is_deleting(child)],
+        lapses_in=lapses_in,
     )
 
 
 def makes_room(pods: Sequence[Object], deployments: Sequence[Object]) -> bool:
     """Whether an engine pod is giving up its node. One whose workload is gone is deleted a moment later."""
-    running = {_pool_revision(deployment) for deployment in deployments}
+    running = {pool_revision(deployment) for deployment in deployments}
     placed = (pod for pod in pods if role_of(pod) in names.ROLES and pod["spec"].get("nodeName"))
-    return any(is_deleting(pod) or _pool_revision(pod) not in running for pod in placed)
+    return any(is_deleting(pod) or pool_revision(pod) not in running for pod in placed)
 
 
-def _pool_revision(obj: Object) -> PoolRevision:
-    return PoolRevision(role_of(obj), revision_of(obj))
+def _kinds(course: Course, frozen: Mapping[PoolRevision, Object], children: Sequence[Object]) -> list[Fleet]:
+    """Every revision that there is. The last good ones come last, and so are the last to be given up."""
+    kinds = {pool: census.kind_of(data) for pool, data in frozen.items()}
+    like = kinds[PoolRevision("decode", course.targets["decode"])]
+    for child in children:
+        pool = pool_revision(child)
+        if child["kind"] in replicas.WORKLOADS and pool.role in names.ROLES and pool not in kinds:
+            # It has no pods, or someone has deleted its ControllerRevision.
+            key = label(child, names.KV_KEY_LABEL)
+            kinds[pool] = replace(like, role=pool.role, revision=pool.revision, kv_key=key)
+    return sorted(kinds.values(), key=lambda kind: (course.good.get(kind.role) == kind.revision, kind.id))
 
 
-def _last_good(raw: Object, service: Service) -> set[PoolRevision]:
-    pools = ((role, status_of(raw).get(role) or {}) for role in service.roles)
-    return {PoolRevision(role, pool["currentRevision"]) for role, pool in pools if "currentRevision" in pool}
+def _step(course: Course, fleets: Sequence[Fleet], scene: Scene) -> Step:
+    aimed_at = {PoolRevision(role, aim.revision) for role, aim in course.aims.items()}
+    if scene.sight.pending and any(fleet.asked and fleet.id not in aimed_at for fleet in fleets):
+        # The operator has just started, and cannot yet tell who serves.
+        return Step({fleet.id: fleet.asked for fleet in fleets if fleet.asked or fleet.id in aimed_at})
+    return next_step(course.aims, fleets, settled=not scene.room_soon)
 
 
-def _as_stored(data: Object) -> Object:
-    """The API server gives 300.0 back as 300, and a hash must not tell the two apart."""
-
-    def number(text: str) -> float:
-        return int(float(text)) if float(text).is_integer() else float(text)
-
-    return dict(json.loads(json.dumps(data), parse_float=number))
-
-
-def _refrozen(fresh: Object, running: Object) -> Object:
-    """Someone deleted the revision of running pods. Today's rendering would restart them, so take theirs."""
-    template = running["spec"]["template"]
-    planned = pod_template(fresh)["spec"]
-    grace = template["spec"]["terminationGracePeriodSeconds"] - planned["terminationGracePeriodSeconds"]
-    images = {entry["name"]: entry["image"] for entry in template["spec"].get("initContainers") or ()}
-    return with_pod_template(fresh, template) | {
-        "sidecarImage": images.get(names.SIDECAR, fresh["sidecarImage"]),
-        "drainTimeout": fresh["drainTimeout"] + grace,
-    }
+def _pool(
+    pool: PoolRevision,
+    count: int,
+    frozen: Mapping[PoolRevision, Object],
+    children: Sequence[Object],
+    pods: Sequence[Object],
+) -> list[Object]:
+    numbers = census.worth_keeping(children, pods, pool)
+    if pool in frozen:
+        return [controller_revision(frozen[pool]), *workloads(frozen[pool], count, numbers)]
+    # An old revision only shrinks, and for that its running children will do.
+    wanted = []
+    for child in (each for each in children if pool_revision(each) == pool and "spec" in each):
+        metadata = {key: child["metadata"][key] for key in ("name", "labels")}
+        copy = {key: child[key] for key in ("apiVersion", "kind", "spec")} | {"metadata": metadata}
+        if child["kind"] == "Deployment":
+            wanted.append(copy | {"spec": child["spec"] | {"replicas": count}})
+        elif int(name_of(child).rpartition("-")[2]) in numbers[:count]:
+            wanted.append(copy)
+    return wanted

@@ -27,6 +27,10 @@ _ABSENT_REASONS: Final = {
 }
 _ABSENT_KEY: Final = re.compile(r"couldn't find key \S+ in Secret|non-existent secret key")
 _CLAIM_ON_ITS_WAY: Final = ("unbound immediate PersistentVolumeClaims", "waiting for ephemeral volume")
+# What another pod's going may cure, in the words of the default scheduler and of Volcano.
+_NO_ROOM: Final = re.compile(
+    r"Insufficient |Too many pods|anti-affinity rules|free ports|pod group is not ready|tasks in gang"
+)
 
 
 def containers(pod: Object) -> list[Object]:
@@ -55,6 +59,19 @@ def diagnose_pod(pod: Object, events: Sequence[Object], sight: Sight, room_soon:
     if is_ready(pod):
         return Finding(Level.PROGRESS, "Starting", f"{name}: ready, but not yet in use by every router")
     return Finding(Level.PROGRESS, "Starting", f"{name}: not ready yet")
+
+
+def wants_room(pod: Object) -> bool:
+    """Not a gated pod, nor one that no node would take even if it were empty."""
+    scheduled = condition(pod, "PodScheduled")
+    if scheduled.get("reason") != "Unschedulable" or pod["spec"].get("nodeName"):
+        return False
+    return bool(_NO_ROOM.search(scheduled.get("message", "").partition("preemption:")[0]))
+
+
+def is_crash_looping(pod: Object) -> bool:
+    reasons = ((container["state"].get("waiting") or {}).get("reason") for container in containers(pod))
+    return "CrashLoopBackOff" in reasons
 
 
 def diagnose_workload(deployment: Object) -> Finding | None:
@@ -105,8 +122,8 @@ def _unscheduled(pod: Object, room_soon: bool) -> Finding | None:
     if any(words in detail for words in _CLAIM_ON_ITS_WAY):
         fix = "if it stays so, see kubectl describe pvc"
         return Finding(Level.TROUBLE, "UnboundClaim", f"{name}: waiting for a volume", detail, fix)
-    if room_soon:
-        return Finding(Level.PROGRESS, "Scheduling", f"{name}: waiting for draining pods to make room")
+    if room_soon and wants_room(pod):
+        return Finding(Level.PROGRESS, "Scheduling", f"{name}: waiting for old pods to make room")
     if "Insufficient" in detail:
         fix = f"free or add capacity, or ask for less in spec.{role}"
     else:

@@ -1,6 +1,7 @@
 """Reading Kubernetes objects, which are plain dicts here."""
 
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Any, Final, NamedTuple
 
 from tandem.api import names
@@ -57,6 +58,11 @@ def status_of(obj: Object) -> Object:
 def condition(obj: Object, kind: str) -> Object:
     """The condition of this type, or an empty dict."""
     return next((entry for entry in status_of(obj).get("conditions") or () if entry["type"] == kind), {})
+
+
+def instant(timestamp: str | None) -> float:
+    """Seconds since the epoch; 0 for a time that is not stated."""
+    return datetime.fromisoformat(timestamp).timestamp() if timestamp else 0.0
 
 
 def is_deleting(obj: Object) -> bool:

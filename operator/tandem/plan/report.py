@@ -43,7 +43,7 @@ def report(service: Object, pods: Sequence[Object], sight: Sight) -> Object:
         "url": status.get("url"),
         "conditions": status.get("conditions", []),
         "pools": {
-            role: {"wanted": (service["spec"].get(role) or {}).get("replicas", 1), **status[role]}
+            role: {"wanted": status[role].get("desired", 0), **status[role]}
             for role in names.ROLES
             if role in status
         },

@@ -54,7 +54,7 @@ def kv_form(service: Service) -> Form:
 def pool_form(service: Service, role: Role) -> Form:
     """What a revision is a hash of: the KV key, and all else that shapes the pool's pods."""
     spec, pool = service.spec, service.pool(role)
-    own = _stated(pool, "replicas", "gpu", "offload")
+    own = _stated(pool, "replicas", "autoscale", "rollout", "gpu", "offload")
     own["batching"] = _stated(pool.batching, "maxQueue")
     own["resources"] = _stated(pool.resources) | _present(
         {

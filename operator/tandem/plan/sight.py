@@ -44,6 +44,7 @@ def without_load(router: RouterState) -> RouterState:
                 restart_cause=view.state.restart_cause,
                 offloaded_bytes=min(view.state.offloaded_bytes, 1),
                 pairs=view.state.pairs,
+                needs_prefill=view.state.needs_prefill,
             ),
         )
         for view in router.members

@@ -6,6 +6,10 @@ from typing import Final, NamedTuple
 
 from tandem.api import names
 from tandem.api.service import Service
+from tandem.plan.availability import availability
+from tandem.plan.census import pool_revision
+from tandem.plan.children import Plan
+from tandem.plan.course import last_good, size
 from tandem.plan.diagnosis import containers, diagnose_pod, diagnose_workload
 from tandem.plan.exits import past_exits
 from tandem.plan.finding import Finding, Level, lines_of
@@ -13,7 +17,6 @@ from tandem.plan.objects import (
     Object,
     condition,
     is_deleting,
-    is_ready,
     label,
     name_of,
     revision_of,
@@ -22,6 +25,7 @@ from tandem.plan.objects import (
     title,
 )
 from tandem.plan.offload import judge_offload
+from tandem.plan.progress import Evidence, Progress, judge_rollout
 from tandem.plan.replicas import leaders
 from tandem.plan.sight import Sight
 from tandem.plan.transfer import Transfer, judge_transfer
@@ -34,7 +38,8 @@ MOST_WARNINGS: Final = 20
 class Observation:
     raw: Object  # the InferenceService
     service: Service | None  # None while its spec is invalid
-    targets: Mapping[str, str] = field(default_factory=dict)  # revisions by role
+    plan: Plan | None = None
+    sizes: Mapping[str, int] = field(default_factory=dict)  # that the autoscaler has chosen, by role
     deployments: Sequence[Object] = ()
     pods: Sequence[Object] = ()
     pod_events: Sequence[Object] = ()
@@ -42,6 +47,11 @@ class Observation:
     room_soon: bool = False  # pods drain, or did so a moment ago
     obstacles: Sequence[Finding] = ()  # why the children are not as the spec asks
     warnings: Sequence[Finding] = ()
+
+    @property
+    def awaits_room(self) -> bool:
+        """A rollout that has not stalled makes room by itself."""
+        return self.room_soon or bool(self.plan and self.plan.old and not self.plan.stall)
 
 
 class Event(NamedTuple):
@@ -56,24 +66,25 @@ def next_status(seen: Observation, now: str) -> tuple[Object, list[Event]]:
     earlier = lines_of(before)
     generation = seen.raw["metadata"]["generation"]
     pods = [pod for pod in seen.pods if not is_deleting(pod)]
-    ailments = {name_of(pod): diagnose_pod(pod, seen.pod_events, seen.sight, seen.room_soon) for pod in pods}
+    ailments = {
+        name_of(pod): diagnose_pod(pod, seen.pod_events, seen.sight, seen.awaits_room) for pod in pods
+    }
     every_pod, pods = pods, leaders(pods)  # from here on, a group counts as one
     well = [pod for pod in pods if ailments[name_of(pod)] is None]
 
-    transfer = None
-    if "prefill" in _roles(seen):
-        prefills, decodes = ([name_of(pod) for pod in well if role_of(pod) == role] for role in names.ROLES)
-        transfer = judge_transfer(prefills, decodes, seen.sight, earlier)
-    findings = sorted(
-        [
-            *seen.obstacles,
-            *filter(None, ailments.values()),
-            *_workload_findings(seen),
-            *_rollout_findings(seen, pods),
-            *(transfer.unsettled if transfer else ()),
-        ],
-        key=lambda finding: finding.level,
-    )
+    transfer = _transfer(seen, well, earlier)
+    findings = [
+        *seen.obstacles,
+        *filter(None, ailments.values()),
+        *_workload_findings(seen),
+        *_rollout_findings(seen, pods),
+        *(transfer.unsettled if transfer else ()),
+    ]
+    progress = Progress(last_good(seen.raw), before.get("rollout"))
+    if seen.service and seen.plan:
+        evidence = Evidence(every_pod, ailments, seen.sight, bool(seen.obstacles), not findings)
+        progress = judge_rollout(seen.raw, seen.service, seen.plan, evidence, now)
+    findings = sorted([*progress.verdicts, *findings, *progress.remarks], key=lambda finding: finding.level)
     warnings = [*seen.warnings]
     for pod in every_pod:
         warnings += _history(pod, seen, is_well=ailments[name_of(pod)] is None)
@@ -83,11 +94,16 @@ def next_status(seen: Observation, now: str) -> tuple[Object, list[Event]]:
     status |= {key: before[key] for key in ("url", "engineType", "engineVersion") if key in before}
     if service := seen.service:
         status["url"] = names.url(service.name, service.namespace, service.spec.expose.port)
-        # A spec that states no version keeps this one, so it must be one that was put to use.
-        if not (seen.obstacles and "engineVersion" in before):
+        # A spec that states no version keeps this one, so it must be one that was put to use, and worked.
+        is_on_trial = seen.plan and progress.good and progress.good != seen.plan.course.targets
+        if not ((seen.obstacles or is_on_trial) and "engineVersion" in before):
             status |= {"engineType": service.spec.engine.type, "engineVersion": service.engine_version}
-    for role in _roles(seen):
-        status[role] = _pool_status(seen, role, pods, well, rolled_out=not findings)
+    for role in names.ROLES:
+        # A removed pool stays on record for as long as a rollback may bring it back.
+        if role in (seen.service.roles if seen.service else before) or role in progress.good:
+            status[role] = _pool_status(seen, role, pods, well, progress.good.get(role))
+    if progress.record:
+        status["rollout"] = progress.record
     if warnings:
         status["warnings"] = [warning.line(earlier) for warning in warnings]
     status["conditions"] = [
@@ -108,8 +124,14 @@ def next_status(seen: Observation, now: str) -> tuple[Object, list[Event]]:
     return status, list(dict.fromkeys(_events(seen.raw, status, shown, earlier)))
 
 
-def _roles(seen: Observation) -> Sequence[str]:
-    return seen.service.roles if seen.service else [r for r in names.ROLES if r in status_of(seen.raw)]
+def _transfer(seen: Observation, well: Sequence[Object], earlier: Sequence[str]) -> Transfer | None:
+    if "prefill" not in (seen.plan.course.aims if seen.plan else status_of(seen.raw)):
+        return None
+    # While a prefill pool is being added, the old decode pods take no hand-offs.
+    alone = {fleet.id for fleet in seen.plan.fleets if not fleet.kv_key} if seen.plan else set()
+    paired = [pod for pod in well if pool_revision(pod) not in alone]
+    prefills, decodes = ([name_of(pod) for pod in paired if role_of(pod) == role] for role in names.ROLES)
+    return judge_transfer(prefills, decodes, seen.sight, earlier)
 
 
 def _history(pod: Object, seen: Observation, is_well: bool) -> list[Finding]:
@@ -128,7 +150,7 @@ def _workload_findings(seen: Observation) -> Iterator[Finding]:
         state = status_of(deployment)
         if refusal := diagnose_workload(deployment):
             # Draining pods still count against a quota.
-            waits = seen.room_soon and refusal.reason == "QuotaExceeded"
+            waits = seen.awaits_room and refusal.reason == "QuotaExceeded"
             yield replace(refusal, level=Level.TROUBLE) if waits else refusal
         elif role_of(deployment) == names.ROUTER and (
             state.get("observedGeneration") != deployment["metadata"]["generation"]
@@ -138,31 +160,36 @@ def _workload_findings(seen: Observation) -> Iterator[Finding]:
 
 
 def _rollout_findings(seen: Observation, pods: Sequence[Object]) -> Iterator[Finding]:
-    if not seen.service:
+    if not (seen.service and seen.plan):
         return
-    wanted: dict[str, int] = {role: seen.service.pool(role).replicas for role in seen.service.roles}
+    aims = seen.plan.course.aims
+    wanted = {role: seen.sizes.get(role, aim.replicas) for role, aim in aims.items()}
     wanted[names.ROUTER] = seen.service.spec.router.replicas
+    revisions = {role: aim.revision for role, aim in aims.items()}
     for role in (*names.ROLES, names.ROUTER):
         own = [pod for pod in pods if role_of(pod) == role]
-        old = sum(role != names.ROUTER and revision_of(pod) != seen.targets.get(role) for pod in own)
+        old = sum(role != names.ROUTER and revision_of(pod) != revisions.get(role) for pod in own)
         if old:
             yield Finding(Level.PROGRESS, "RollingOut", f"{role}: pods of an old revision are left: {old}")
         if len(own) - old != wanted.get(role, 0):
-            headline = f"{role}: has {len(own) - old} pods, and the spec asks for {wanted.get(role, 0)}"
+            asker = "its load" if role in seen.sizes else "the spec"
+            headline = f"{role}: has {len(own) - old} pods, and {asker} asks for {wanted.get(role, 0)}"
             yield Finding(Level.PROGRESS, "Scaling", headline)
 
 
 def _pool_status(
-    seen: Observation, role: str, pods: Sequence[Object], well: Sequence[Object], rolled_out: bool
+    seen: Observation, role: str, pods: Sequence[Object], well: Sequence[Object], good: str | None
 ) -> Object:
     before = status_of(seen.raw).get(role) or {}
-    target = seen.targets.get(role) or before.get("targetRevision")
+    target = seen.plan.course.targets.get(role) if seen.plan else before.get("targetRevision")
+    desired = size(seen.raw, seen.service, role) if seen.service else before.get("desired")
     own = [pod for pod in pods if role_of(pod) == role]
     pool = {
+        "desired": seen.sizes.get(role, desired),
         "replicas": len(own),
         "ready": sum(role_of(pod) == role for pod in well),
         "updated": sum(revision_of(pod) == target for pod in own),
-        "currentRevision": target if rolled_out else before.get("currentRevision"),
+        "currentRevision": good,
         "targetRevision": target,
         "selector": names.selector(name_of(seen.raw), role),
     }
@@ -174,19 +201,16 @@ def _pool_status(
 def _conditions(
     seen: Observation, pods: Sequence[Object], findings: Sequence[Finding], transfer: Transfer | None
 ) -> Iterator[tuple[str, str, Sequence[Finding]]]:
-    def plain(reason: str, text: str) -> list[Finding]:
-        return [Finding(Level.PROGRESS, reason, text)]
-
-    decodes = [name_of(pod) for pod in pods if role_of(pod) == "decode" and is_ready(pod)]
-    if not decodes or not seen.sight.each_uses_one_of(decodes):
-        yield "Available", "False", plain("NoEngine", "no decode engine takes requests")
-    elif not any(role_of(pod) == names.ROUTER and is_ready(pod) for pod in pods):
-        yield "Available", "False", plain("NoRouter", "no router is ready")
-    else:
-        yield "Available", "True", plain("Serving", "requests are answered")
+    is_stuck = any(finding.level == Level.STUCK for finding in findings)
+    available, reason, text = availability(seen.raw, seen.service, pods, seen.sight, is_stuck)
+    yield "Available", str(available), [Finding(Level.PROGRESS, reason, text)]
 
     if not findings:
-        yield "Ready", "True", plain("Ready", "the spec is rolled out and every replica is healthy")
+        yield (
+            "Ready",
+            "True",
+            [Finding(Level.PROGRESS, "Ready", "the spec is rolled out and every replica is healthy")],
+        )
     else:
         yield "Ready", "False", findings
         if stuck := [finding for finding in findings if finding.level == Level.STUCK]:
@@ -225,6 +249,9 @@ def _events(raw: Object, status: Object, shown: Sequence[Finding], earlier: Sequ
         target = (status.get(role) or {}).get("targetRevision")
         if target and target != (status_of(raw).get(role) or {}).get("targetRevision"):
             yield Event("Normal", "NewRevision", f"{role}: the spec asks for revision {target}")
+        was, now_is = ((each.get(role) or {}).get("desired") for each in (status_of(raw), status))
+        if None not in (was, now_is) and was != now_is:
+            yield Event("Normal", "Scaled", f"{role}: from {was} to {now_is} replicas")
     for finding in shown:
         if finding.level != Level.PROGRESS and (line := finding.line(earlier)) not in earlier:
             yield Event("Warning", finding.reason, line)

@@ -55,6 +55,11 @@ def current_pairs(prefills: Sequence[str], decodes: Sequence[str], sight: Sight)
     ]
 
 
+def proven_engines(prefills: Sequence[str], decodes: Sequence[str], sight: Sight) -> set[str]:
+    pairs = current_pairs(prefills, decodes, sight)
+    return _engines([(decode, pair) for decode, pair in pairs if pair.verdict == Verdict.PROVEN])
+
+
 def broken_pair(decode: str, pair: Pair) -> Finding:
     headline = f"{pair.prefill} -> {decode}: hand-off is broken"
     return Finding(Level.TROUBLE, "PairBroken", headline, pair.detail, restless=True)

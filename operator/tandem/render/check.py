@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Final
 
-from tandem.api import pod_schema, topology_rules
+from tandem.api import pod_schema, rollout_rules, topology_rules
 from tandem.api.faults import Fault
 from tandem.api.parse import parse
 from tandem.api.rules import RULES
@@ -61,7 +61,14 @@ def _judge(raw: object) -> tuple[Service | None, list[Fault], bool]:
     )
     engine = ENGINES[service.spec.engine.type]
     service = dataclasses.replace(service, engine_version=version, connectors=engine.connectors)
-    for rule in (*RULES, *topology_rules.RULES, engine.flags.faults, *engine.rules, _pod_templates_merge):
+    for rule in (
+        *RULES,
+        *topology_rules.RULES,
+        *rollout_rules.RULES,
+        engine.flags.faults,
+        *engine.rules,
+        _pod_templates_merge,
+    ):
         found += rule(service)
     if faults:
         # The rules saw defaults in place of the faulty fields, so what they say of those is noise.

@@ -5,12 +5,15 @@ Every release must go on reading every earlier format.
 """
 
 import copy
+import itertools
+from collections.abc import Sequence
 from typing import Final
 
 from tandem.api import names
 from tandem.api.names import Role
 from tandem.api.service import Service
 from tandem.api.units import seconds
+from tandem.engines.catalog import needs_prefill
 from tandem.render import engine_pod, gangs, metadata
 from tandem.render.image import TandemImage
 from tandem.render.template import Object, fill
@@ -44,12 +47,23 @@ def freeze(service: Service, role: Role, image: TandemImage) -> Object:
         "engineVersion": service.engine_version,
         "sidecarImage": image.reference,
         "drainTimeout": seconds(service.spec.health.drain_timeout),
+        # What the planner must know of a revision that the spec no longer describes.
+        "paired": service.transfer is not None,
+        "needsPrefill": needs_prefill(service),
+        "hardware": " ".join([*service.gpus(role), *filter(None, [service.gpu(role).product])]),
+        "size": nodes * (sum(service.gpus(role).values()) or 1),
     }
     if nodes == 1:
         return frozen | {"deployment": workload}
     group = gangs.pod_group(scheduling, own, pod, nodes)
     companions = [fill("replica-service", metadata=own, selector=selector), *([group] if group else [])]
     return frozen | {"statefulSet": workload, "companions": companions}
+
+
+def readable(frozen: Object) -> Object:
+    if frozen.get("format") != FORMAT:
+        raise UnknownFormat(f"this release cannot read a pool frozen in format {frozen.get('format')!r}")
+    return frozen
 
 
 def controller_revision(frozen: Object, number: int = 1) -> Object:
@@ -62,11 +76,15 @@ def controller_revision(frozen: Object, number: int = 1) -> Object:
     }
 
 
-def workloads(frozen: Object, replicas: int) -> list[Object]:
-    """One Deployment; or on several nodes, for each replica a StatefulSet, its Service and any PodGroup."""
+def workloads(frozen: Object, replicas: int, preferred: Sequence[int] = ()) -> list[Object]:
+    """One Deployment; or on several nodes, for each replica a StatefulSet, its Service and any PodGroup.
+
+    Such replicas take the `preferred` numbers first, and then the lowest.
+    """
     workload = _workload(frozen)
     if workload["kind"] == "StatefulSet":
-        return [child for index in range(replicas) for child in _replica(frozen, index)]
+        numbers = itertools.chain(preferred, (n for n in itertools.count() if n not in preferred))
+        return [child for n in sorted(itertools.islice(numbers, replicas)) for child in _replica(frozen, n)]
     workload["spec"] = {"replicas": replicas} | workload["spec"]
     return [workload]
 
@@ -103,7 +121,5 @@ def _key(frozen: Object) -> str:
 
 
 def _workload(frozen: Object) -> Object:
-    if frozen.get("format") != FORMAT:
-        raise UnknownFormat(f"this release cannot read a pool frozen in format {frozen.get('format')!r}")
-    workload: Object = copy.deepcopy(frozen[_key(frozen)])
+    workload: Object = copy.deepcopy(readable(frozen)[_key(frozen)])
     return workload

@@ -7,9 +7,11 @@ import msgspec
 from tandem import state
 from tandem.api import names
 from tandem.api.names import Role
+from tandem.api.rollout_rules import may_sleep
 from tandem.api.service import Service
 from tandem.api.spec import Pool
 from tandem.api.units import amount, seconds
+from tandem.engines.catalog import needs_prefill
 from tandem.render import metadata, proxy
 from tandem.render.image import TandemImage
 from tandem.render.merge import merge
@@ -64,9 +66,17 @@ def settings(service: Service) -> state.Settings:
         max_request_size=int(amount(spec.router.max_request_size)),
         policy=spec.router.policy,
         min_prompt_tokens=service.transfer.min_prompt_tokens if service.transfer else 0,
+        wake_timeout=seconds(spec.router.wake_timeout) if sleeping_roles(service) else 0.0,
+        max_held=spec.router.max_held,
         prefill=state.PoolSettings(max_queue=(spec.prefill or Pool()).batching.max_queue),
         decode=state.PoolSettings(max_queue=spec.decode.batching.max_queue),
     )
+
+
+def sleeping_roles(service: Service) -> list[Role]:
+    """The pools that may scale to zero, and that a request must then wait for."""
+    vital = (role for role in service.roles if role == "decode" or needs_prefill(service))
+    return [role for role in vital if may_sleep(service.pool(role))]
 
 
 def bare_router_pod(service: Service, image: TandemImage) -> Object:

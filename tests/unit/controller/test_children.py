@@ -6,7 +6,7 @@ from tandem.plan.children import makes_room, plan_children
 from tandem.plan.objects import identity, role_of
 from tandem.render.image import TandemImage
 from tandem.render.pool import UnknownFormat
-from tests.support.rendering import IMAGE, accepted, manifest
+from tests.support.rendering import IMAGE, accepted, manifest, pods_of
 
 NEWER = TandemImage("example.com/tandem:2")
 
@@ -18,10 +18,6 @@ def plan(children=(), pods=(), image=IMAGE, status=None, **spec):
 
 def made(**spec):
     return [write.wanted for write in plan(**spec).writes]
-
-
-def pods_of(children):
-    return [each["spec"]["template"] for each in children if each["kind"] == "Deployment"]
 
 
 def kinds(objects):
@@ -51,7 +47,7 @@ def test_a_revision_that_never_had_a_pod_is_frozen_anew():
     assert not plan(made()).discard
 
 
-def test_the_old_workload_goes_at_once_and_its_revision_with_its_last_pod():
+def test_an_unready_old_workload_goes_at_once_and_its_revision_with_its_last_pod():
     children, edit = made(), {"decode": {"args": ["--seed=1"]}}
 
     assert kinds(plan(children, pods_of(children), **edit).prune) == ["Deployment"]

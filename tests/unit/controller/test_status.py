@@ -6,6 +6,9 @@ import pytest
 from msgspec.structs import replace as changed
 
 from tandem.api.status import Status
+from tandem.plan.children import Plan
+from tandem.plan.course import Course, last_good
+from tandem.plan.fleet import Aim, Fleet
 from tandem.plan.sight import Sight
 from tandem.plan.status import Observation, next_status
 from tandem.state import MemberState, MemberView, Pair, RouterState
@@ -50,14 +53,18 @@ def router(*members):
 
 
 class Outcome:
-    def __init__(self, pods, *members, after=None, now=0, **observed):
+    def __init__(self, pods, *members, after=None, now=0, target="new", **observed):
         counts = {
             role: sum(each["metadata"]["name"][0] == key for each in pods) for key, role in ROLES.items()
         }
         spec = {role: {"replicas": count} for role, count in counts.items() if count or role != "prefill"}
         raw = manifest({"namespace": "ns", "generation": 1}, **spec)
         raw["status"] = after.status if after else {}
-        seen = Observation(raw, accepted(raw), {"prefill": "new", "decode": "new"}, pods=pods)
+        aims = {role: Aim(target, spec[role]["replicas"]) for role in spec if role != "router"}
+        course = Course(dict.fromkeys(aims, target), last_good(raw), aims, "attempt", False, False)
+        kinds = [Fleet(role, target, "key") for role in aims]
+        plan = Plan(course, {}, kinds, None, (), (), ())
+        seen = Observation(raw, accepted(raw), plan, pods=pods)
         seen = replace(seen, **{"sight": Sight([router(*members)] if members else []), **observed})
         self.status, self.events = next_status(seen, at(now))
         self.conditions = {each["type"]: each for each in self.status["conditions"]}
@@ -151,7 +158,7 @@ def test_a_stall_is_reported_before_the_kubelet_knows_and_its_clock_is_no_news()
 
 
 def test_old_pods_keep_a_service_from_ready_and_the_last_good_revision_in_status():
-    before = Outcome([pod("d1", revision="old"), pod("r1")], targets={"decode": "old"})
+    before = Outcome([pod("d1", revision="old"), pod("r1")], target="old")
 
     outcome = Outcome([pod("d1", revision="old"), pod("r1")], after=before)
 

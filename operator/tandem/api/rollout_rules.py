@@ -1,0 +1,79 @@
+"""Rules for `rollout` and `autoscale`, and the values that follow from them."""
+
+from collections.abc import Iterator
+from typing import Final
+
+from tandem.api.faults import Fault, warning
+from tandem.api.rollout import SIZED_TWICE, Budget
+from tandem.api.rules import Rule
+from tandem.api.service import Service
+from tandem.api.spec import Pool
+from tandem.api.units import seconds
+
+_BEYOND_STARTUP: Final = 600.0  # for scheduling, pulling the image and proving the hand-off
+
+
+def budget(service: Service, role: str) -> tuple[int, int | None]:
+    """maxSurge and maxUnavailable: the pool's over the service's."""
+    pool = service.spec.prefill if role == "prefill" else service.spec.decode
+    own, common = pool.rollout if pool else Budget(), service.spec.rollout
+    surge = common.max_surge if own.max_surge is None else own.max_surge
+    unavailable = common.max_unavailable if own.max_unavailable is None else own.max_unavailable
+    return 1 if surge is None else surge, unavailable
+
+
+def deadline(service: Service) -> float:
+    stated = service.spec.rollout.deadline
+    return (
+        seconds(service.spec.health.startup_timeout) + _BEYOND_STARTUP if stated is None else seconds(stated)
+    )
+
+
+def replicas(pool: Pool, chosen: int | None = None) -> int:
+    """A pool's size. One that may sleep starts awake, so that a bad spec shows at once."""
+    if pool.autoscale is None:
+        return pool.replicas
+    return min(max(1 if chosen is None else chosen, pool.autoscale.min), pool.autoscale.max)
+
+
+def may_sleep(pool: Pool | None) -> bool:
+    return bool(pool and pool.autoscale and not pool.autoscale.min)
+
+
+def a_rollout_can_move(service: Service) -> Iterator[Fault]:
+    for role in service.roles:
+        if budget(service, role) == (0, 0):
+            owner = "spec" if service.pool(role).rollout == Budget() else f"spec.{role}"
+            reason = "and maxSurge are both 0, so no replica could ever be replaced"
+            yield Fault(f"{owner}.rollout.maxUnavailable", reason, "raise one of them")
+    if not deadline(service):
+        yield Fault("spec.rollout.deadline", "must be above zero", "write a duration such as 40m")
+
+
+def autoscale_is_coherent(service: Service) -> Iterator[Fault]:
+    for role in service.roles:
+        pool, path = service.pool(role), f"spec.{role}.autoscale"
+        if (scale := pool.autoscale) is None:
+            continue
+        if pool.replicas != 1:
+            reason, _, fix = SIZED_TWICE.partition("; ")
+            yield Fault(f"spec.{role}.replicas", reason, fix)
+        if scale.min > scale.max:
+            yield Fault(f"{path}.min", "is above max", "lower it")
+        if role == "decode" and scale.target_tokens:
+            yield Fault(f"{path}.targetTokens", "only prefill scales on tokens", "use targetRequests")
+        if seconds(scale.scale_down_delay) < 5:
+            reason = "is below 5s, and the pool would shrink between two readings"
+            yield Fault(f"{path}.scaleDownDelay", reason, "write a duration such as 5m")
+        if not service.spec.router.replicas:
+            reason = "reads the load from routers, and router.replicas is 0"
+            yield Fault(path, reason, "run a router, or use replicas with an HPA")
+        slots, queue = pool.batching.max_sequences, pool.batching.max_queue
+        if slots and scale.target_requests and scale.target_requests * 1.1 >= slots + queue:
+            reason = f"is never passed, since a replica refuses requests beyond {slots + queue}"
+            yield warning(f"{path}.targetRequests", reason, "lower it")
+    if not seconds(service.spec.router.wake_timeout):
+        yield Fault("spec.router.wakeTimeout", "must be above zero", "write a duration such as 10m")
+
+
+RULES: Final[tuple[Rule, ...]] = (a_rollout_can_move, autoscale_is_coherent)

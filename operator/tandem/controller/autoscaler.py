@@ -1,0 +1,46 @@
+"""The scalers of all autoscaled services. They run on each poll of a router, and only a new count is news."""
+
+import time
+from collections.abc import Sequence
+
+from tandem.api.service import Service
+from tandem.controller.routers import LoadListener
+from tandem.plan.course import size
+from tandem.plan.objects import Key, Object, key_of
+from tandem.plan.scale import Scaler, policies
+from tandem.state import RouterState
+
+
+class Autoscaler:
+    def __init__(self) -> None:
+        self._services: dict[Key, tuple[str, dict[str, Scaler]]] = {}
+
+    def follow(self, raw: Object, service: Service | None) -> LoadListener | None:
+        """What is to hear of this service's load, if anything. A scaler starts from the count in status."""
+        uid, earlier = self._services.pop(key_of(raw), ("", {}))
+        if service is None or service.spec.paused:
+            return None
+        scalers: dict[str, Scaler] = {}
+        for role, policy in policies(service).items():
+            kept = earlier.get(role) if uid == service.uid else None
+            scalers[role] = (
+                kept if kept and kept.policy == policy else Scaler(policy, size(raw, service, role))
+            )
+        if not scalers:
+            return None
+        self._services[key_of(raw)] = service.uid, scalers
+
+        def listen(answers: Sequence[RouterState | None]) -> bool:
+            before = [scaler.count for scaler in scalers.values()]
+            for scaler in scalers.values():
+                scaler.observe(answers, time.monotonic())
+            return before != [scaler.count for scaler in scalers.values()]
+
+        return listen
+
+    def counts(self, key: Key) -> dict[str, int]:
+        _, scalers = self._services.get(key, ("", {}))
+        return {role: scaler.count for role, scaler in scalers.items()}
+
+    def forget(self, key: Key) -> None:
+        self._services.pop(key, None)

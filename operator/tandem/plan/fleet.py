@@ -1,0 +1,61 @@
+"""What the planner is told: counts of replicas, be each one pod or a group on several nodes."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+
+class PoolRevision(NamedTuple):
+    role: str
+    revision: str
+
+
+@dataclass(frozen=True)
+class Aim:
+    """Where one pool is to end up, and what it may spend on the way."""
+
+    revision: str
+    replicas: int
+    max_surge: int = 1
+    max_unavailable: int | None = None  # None: only what a full cluster demands, and never an outage
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """The replicas of one revision of one pool."""
+
+    role: str
+    revision: str
+    kv_key: str = ""  # empty for a decode pool that takes no hand-offs
+    tied: bool = False  # its engine serves only as a proven pair
+    hardware: str = ""  # fleets with the same can use each other's room
+    size: int = 1  # GPUs of one replica, or pods where it has none
+
+    asked: int = 0  # by its workloads
+    placed: int = 0  # of those, on nodes
+    blocked: int = 0  # of the rest, refused for want of room
+    ready: int = 0  # in use by every router
+    proven: int = 0  # of those, with a proven hand-off
+    lapsed: int = 0  # not in use, but served a moment ago and may again
+    draining: int = 0  # no longer asked for, and still holding room
+
+    @property
+    def id(self) -> PoolRevision:
+        return PoolRevision(self.role, self.revision)
+
+    @property
+    def serving(self) -> int:
+        return self.proven if self.tied else self.ready
+
+    def resized(self, asked: int) -> "Fleet":
+        """Unplaced replicas go first, then unready ones. Of the ready, assume that the proven go."""
+        ready, placed = min(self.ready, asked), min(self.placed, asked)
+        return replace(
+            self,
+            asked=asked,
+            placed=placed,
+            blocked=min(self.blocked, asked - placed),
+            ready=ready,
+            proven=max(self.proven - (self.ready - ready), 0),
+            lapsed=min(self.lapsed, asked - ready),
+            draining=self.draining + self.placed - placed,
+        )
