@@ -9,6 +9,7 @@ import msgspec
 from sandbox.process import wait_until
 from tandem.state import MemberState, RouterState
 from tests.support import specs
+from tests.support.commands import tandem
 from tests.support.gpus import fake_gpus
 from tests.support.traffic import streaming_load, wait_answer
 
@@ -33,7 +34,11 @@ def wait_tied(namespace, leader, worker):
 
 
 def test_a_group_counts_as_one_and_restarts_when_its_worker_is_killed(namespace):
-    url = namespace.deploy(specs.simulated("wide", prefill=None, decode={"parallelism": TWO_NODES}))
+    # Up to 0.32 a tier adds a sweep of /dev/shm to the hook that tells the group of a new run.
+    engine = {"version": "0.32.0", "args": ["--num-gpu-blocks-override", "128"]}
+    decode = {"parallelism": TWO_NODES, "offload": {"cpu": "64Mi", "extra": {"spec_module_path": "absent"}}}
+    spec = specs.simulated("wide", prefill=None, model={"maxLength": 2048}, engine=engine, decode=decode)
+    url = namespace.deploy(spec)
     leader, worker = namespace.pods("wide", "decode")
     wait_answer(url)
     status = namespace.get("tdm", "wide")["status"]["decode"]
@@ -42,6 +47,13 @@ def test_a_group_counts_as_one_and_restarts_when_its_worker_is_killed(namespace)
     routed = admin(namespace, namespace.pods("wide", "router")[0], RouterState)
     assert [member.state.pod for member in routed.members] == [leader]
     assert restarts(namespace, leader, worker) == [0, 0]
+
+    # The simulator counts what it stores in a tier, and gives nothing back.
+    tried = tandem(namespace, "verify", "wide", "--offload")
+    assert tried.returncode == 1, tried.stderr
+    assert f"{leader}: only 0 of " in tried.stdout
+    assert "FAILED: the prompt came back from the offload tier on 0 of 1 pods" in tried.stdout
+    namespace.wait_condition("wide", "KVOffload")
 
     namespace.signal(worker, SIGKILL)
 
