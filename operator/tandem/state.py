@@ -79,6 +79,8 @@ class MemberState(Struct, rename="camel", frozen=True):
     offloaded_bytes: int = 0  # stored in the offload tier during this run
     pairs: tuple[Pair, ...] = ()
     needs_prefill: bool = False  # a decode engine that cannot serve alone
+    transfer_port: int = 0  # where a decode engine meets this prefill engine, if it must be told
+    progress: float = 0.0  # grows with the engine's work, in a unit of its own
     slots: int = 0  # how many requests the engine runs at once
     prefixes: tuple[str, ...] = ()  # routers' opaque hashes of its latest prompts, for the other routers
     node: Node = field(default_factory=Node)

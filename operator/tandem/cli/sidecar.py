@@ -7,14 +7,23 @@ from tandem.cli import dataplane
 from tandem.cli.dataplane import count, duration, timeout
 from tandem.engines import wire
 from tandem.proxy.proxy import Options, Proxy
-from tandem.proxy.sidecar.app import PodOptions, Sidecar
+from tandem.proxy.sidecar.app import Sidecar
 from tandem.proxy.sidecar.group import Leader, Place, Worker
+from tandem.proxy.sidecar.serving import PodOptions
 from tandem.state import ENGINE_PORT, PoolSettings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--engine", choices=wire.names(), required=True)
+    add(
+        "--engine-option",
+        type=_key_and_value,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="how the engine was started; docs/handoffs.md has the keys",
+    )
     add("--role", choices=["prefill", "decode"], default="decode")
     add(
         "--upstream",
@@ -50,6 +59,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _key_and_value(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    return key, value
+
+
 def run(args: argparse.Namespace) -> int:
     queue = None if args.max_queue is None else PoolSettings(args.max_queue)
     pod = PodOptions(
@@ -62,6 +78,7 @@ def run(args: argparse.Namespace) -> int:
         lease=args.lease,
         max_sequences=args.max_sequences,
         run_dir=args.run_dir,
+        engine_options=dict(args.engine_option),
     )
     return dataplane.run(lambda: _build(args, dataplane.options(args, **{args.role: queue}), pod))
 

@@ -1,19 +1,21 @@
-"""What the data plane needs to know of an engine. Each engine's `wire` module gives one `Wire`, as `WIRE`."""
+"""What the data plane needs to know of an engine. Each engine's `wire` module has `Options` and `build`."""
 
 import importlib
 import math
 import pkgutil
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Protocol
+from typing import Annotated, Protocol
 
-from msgspec import Raw
+import msgspec
 
 from tandem import engines
+from tandem.engines.fields import Fields
+from tandem.engines.handoffs import Handoff
 
-Fields = dict[str, Raw]  # a request's top level; the values stay as the client wrote them
+Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +25,11 @@ class Route:
     computes: bool = True  # it takes a slot, and its answer shows that the engine works
     prompted: bool = True  # its prompt fills the prefix cache
     last_event: bytes = b""  # a stream that ends without this was cut
+    opaque: bool = False  # its body need not be JSON
+    port: int | None = None  # the engine's port for it, if not the usual one
 
+
+Patterns = Sequence[tuple[re.Pattern[bytes], Route]]  # routes with a name in their path
 
 OPENAI_ROUTES: Mapping[bytes, Route] = {
     b"/v1/completions": Route("completions", last_event=b"[DONE]"),
@@ -70,48 +76,52 @@ class Sample:
     transfers: Transfers | None = None
 
 
-class TwoStep(Protocol):
-    """A hand-off in which prefill answers with parameters, and decode uses them to pull the KV."""
-
-    def carries(self, path: bytes, fields: Fields) -> bool: ...
-
-    def for_prefill(self, path: bytes, fields: Fields) -> Fields: ...
-
-    def at_prefill(self, fields: Fields) -> Fields:
-        """The transfer fields that a prefill engine may be given for this request: none if it asks none."""
-
-    def parameters(self, answer: bytes) -> Raw | None: ...
-
-    def for_decode(self, fields: Fields, parameters: Raw) -> Fields: ...
-
-    def for_release(self, path: bytes, fields: Fields, parameters: Raw) -> Fields:
-        """The least request to decode that makes prefill free the blocks."""
-
-    def proof(self, tokens: list[int]) -> tuple[bytes, Fields]: ...
-
-
 class Restreaming(Protocol):
     """For an engine that notices a departed client only when it streams."""
 
     def as_stream(self, path: bytes, fields: Fields) -> Fields | None:
         """The request as a streamed one; None if it is one already, or cannot be."""
 
-    def assemble(self, path: bytes, events: list[bytes]) -> bytes:
+    def assemble(self, path: bytes, fields: Fields, events: list[bytes]) -> bytes:
         """The answer that the client would have had, from the data of a whole stream's events."""
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """The least request that makes the engine work, and needs no peer."""
+
+    path: bytes
+    body: bytes = b""  # with none it is a GET
+
+
+@dataclass(frozen=True, slots=True)
+class Pulse:
+    """For an engine whose metrics show no work until a request ends. It is too costly to read often."""
+
+    path: bytes
+    last_step: Callable[[bytes], int | None]
 
 
 @dataclass(frozen=True, slots=True)
 class Wire:
     routes: Mapping[bytes, Route]
-    probes: Mapping[
-        str, tuple[bytes, bytes]
-    ]  # by task: path and body of the least request that needs no peer
+    probes: Mapping[str, Probe]  # by task
     read_metrics: Callable[[bytes], Sample]
     default_slots: int  # the most requests that it runs at once if nobody says
+    patterns: Patterns = ()
+    metrics_path: bytes = b"/metrics"
+    metrics_port: int | None = None  # if not the engine's own
+    pulse: Pulse | None = None
     queues_well: bool = True  # if not, requests beyond its slots wait in the sidecar
-    screen: Callable[[Fields], Fields | None] = lambda _: None  # the request less what else is unsafe, if any
-    handoff: TwoStep | None = None
+    blames_clients: bool = False  # it answers 400 for its own failures too
+    private_headers: frozenset[bytes] = frozenset()  # which a client may not send it
+    screen: Callable[[Fields], Fields | None] = lambda _: None  # the request as it must be changed, if at all
+    handoff: Handoff | None = None
     restream: Restreaming | None = None
+
+
+class WireOptions(msgspec.Struct, rename="kebab", forbid_unknown_fields=True):
+    """How this engine was started, from the sidecar's `--engine-option KEY=VALUE`."""
 
 
 def names() -> list[str]:
@@ -120,8 +130,14 @@ def names() -> list[str]:
     return sorted(name for name in folders if find_spec(f"{engines.__name__}.{name}.wire"))
 
 
-def load(name: str) -> Wire:
-    wire: Wire = importlib.import_module(f"{engines.__name__}.{name}.wire").WIRE
+def load(name: str, options: Mapping[str, str] | None = None) -> Wire:
+    module = importlib.import_module(f"{engines.__name__}.{name}.wire")
+    try:
+        checked = msgspec.convert(options or {}, module.Options, strict=False)
+    except msgspec.ValidationError as error:
+        known = ", ".join(field.encode_name for field in msgspec.structs.fields(module.Options))
+        raise ValueError(f"--engine-option: {error}; {name} takes {known or 'none'}") from None
+    wire: Wire = module.build(checked)
     return wire
 
 

@@ -15,7 +15,7 @@ from typing import Any, TypeVar, TypeVarTuple
 
 import msgspec
 
-from tandem.engines.wire import Route
+from tandem.engines.wire import Patterns, Route
 from tandem.proxy import events, live, logs
 from tandem.proxy.clock import TICK, AwakeClock
 from tandem.proxy.metrics import CONTENT_TYPE, Metrics, StreamTimer
@@ -57,8 +57,10 @@ class Options:
 
 
 class Proxy(ABC):
-    def __init__(self, program: str, options: Options, routes: Mapping[bytes, Route]) -> None:
-        self.options, self.routes = options, routes
+    def __init__(
+        self, program: str, options: Options, routes: Mapping[bytes, Route], patterns: Patterns = ()
+    ) -> None:
+        self.options, self.routes, self._patterns = options, routes, patterns
         self.clock = AwakeClock()
         self.metrics = Metrics(program)
         self.access = logs.AccessLog()
@@ -165,8 +167,8 @@ class Proxy(ABC):
         if self.keys and not self.keys.value.admit(exchange.headers):
             message = "Send a valid API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
             raise Refusal(401, "invalid_api_key", message, b"www-authenticate: Bearer\r\n")
-        # Only an exact match is relayed, so no spelling of a path can reach another route of an engine.
-        route = self.routes.get(exchange.path)
+        # A path is matched whole and as written, so no spelling can reach another route of an engine.
+        route = self.routes.get(exchange.path) or self._match(exchange.path)
         if route is None:
             raise Refusal(404, "not_found", "No such route.")
         if route.method != exchange.method:
@@ -174,8 +176,11 @@ class Proxy(ABC):
             raise Refusal(405, "method_not_allowed", f"Use {route.method.decode()}.", allow)
         self.screen(exchange)
 
+    def _match(self, path: bytes) -> Route | None:
+        return next((route for pattern, route in self._patterns if pattern.fullmatch(path)), None)
+
     def _handle(self, exchange: Exchange) -> Coroutine[Any, Any, None]:
-        route = self.routes.get(exchange.path)
+        route = self.routes.get(exchange.path) or self._match(exchange.path)
         return self.serve(exchange, route) if route else self._answer_health(exchange)
 
     async def _answer_health(self, exchange: Exchange) -> None:
@@ -184,7 +189,8 @@ class Proxy(ABC):
     def _report(self, exchange: Exchange) -> None:
         if exchange.path == _HEALTH:
             return
-        route, refusal, metrics = self.routes.get(exchange.path), exchange.refusal, self.metrics
+        route = self.routes.get(exchange.path) or self._match(exchange.path)
+        refusal, metrics = exchange.refusal, self.metrics
         name = route.name if route else "unknown"
         status = refusal.status if refusal else exchange.status if exchange.finished else _CLIENT_LEFT
         seconds = monotonic() - exchange.arrived

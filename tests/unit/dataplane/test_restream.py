@@ -6,7 +6,7 @@ from tandem.engines.llamacpp.restream import Restream
 
 
 def assemble(path, *events):
-    return json.loads(Restream().assemble(path, [json.dumps(event).encode() for event in events]))
+    return json.loads(Restream().assemble(path, {}, [json.dumps(event).encode() for event in events]))
 
 
 def test_a_chats_tool_calls_and_choices_are_joined_by_index():

@@ -9,12 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
-from msgspec import Raw
 
-from tandem.engines.wire import Fields
+from tandem.engines.fields import NULL, NULL_OR_FALSE, TRUE, Fields, has_only, is_true, raw, without
 
 Json = dict[str, Any]
 
+_NATIVE = b"/completion"
+_STREAMED_ONLY_AS = {"stream": NULL_OR_FALSE, "response_fields": NULL}  # those would thin out the last event
+_WITH_USAGE = raw({"include_usage": True})
 _GROWING = frozenset({"text", "content", "reasoning_content", "arguments", "thinking", "partial_json"})
 
 
@@ -97,14 +99,29 @@ _ASSEMBLERS: dict[bytes, Callable[[list[Json]], Json]] = {
 }
 
 
+def _native(events: list[Json], fields: Fields) -> Json | list[Json]:
+    """One answer for each prompt and choice. Its last event has all but what was streamed."""
+    answers = {event["index"]: event for event in events if event["stop"]}
+    for event in events:
+        if not event["stop"]:
+            answer = answers[event["index"]]
+            answer["content"] += event["content"]
+            answer["tokens"] += event["tokens"] if is_true(fields, "return_tokens") else []
+            for probability in event.get("completion_probabilities", ()):
+                answer.setdefault("completion_probabilities", []).append(probability)
+    for answer in answers.values():
+        answer["generation_settings"]["stream"] = False
+    return answers[0] if len(answers) == 1 else [answers[index] for index in sorted(answers)]
+
+
 class Restream:
     def as_stream(self, path: bytes, fields: Fields) -> Fields | None:
-        if path not in _ASSEMBLERS or bytes(fields.get("stream", b"null")) not in (b"null", b"false"):
+        if (path not in _ASSEMBLERS and path != _NATIVE) or not has_only(fields, _STREAMED_ONLY_AS):
             return None
-        if "tools" in fields and bytes(fields.get("logprobs", b"")) == b"true":  # refused in a stream
+        if "tools" in fields and is_true(fields, "logprobs"):  # refused in a stream
             return None
-        return {**fields, "stream": Raw(b"true"), "stream_options": Raw(b'{"include_usage":true}')}
+        return without(fields, ["return_progress"]) | {"stream": TRUE, "stream_options": _WITH_USAGE}
 
-    def assemble(self, path: bytes, events: list[bytes]) -> bytes:
+    def assemble(self, path: bytes, fields: Fields, events: list[bytes]) -> bytes:
         parsed = [msgspec.json.decode(event) for event in events if event != b"[DONE]"]
-        return msgspec.json.encode(_ASSEMBLERS[path](parsed))
+        return msgspec.json.encode(_native(parsed, fields) if path == _NATIVE else _ASSEMBLERS[path](parsed))

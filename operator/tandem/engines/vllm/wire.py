@@ -5,7 +5,30 @@ import re
 import msgspec
 from msgspec import Raw
 
-from tandem.engines.wire import OPENAI_ROUTES, TRANSFER_FIELDS, Fields, Sample, Series, Transfers, Wire
+from tandem.engines.fields import (
+    FALSE,
+    NULL,
+    NULL_OR_FALSE,
+    NULL_OR_ONE,
+    ONE,
+    TRUE,
+    Fields,
+    has_one_prompt,
+    has_only,
+    raw,
+    without,
+)  # fmt: skip
+from tandem.engines.handoffs import TwoStep
+from tandem.engines.wire import (
+    OPENAI_ROUTES,
+    TRANSFER_FIELDS,
+    Probe,
+    Sample,
+    Series,
+    Transfers,
+    Wire,
+    WireOptions,
+)
 
 _WANTED = Series.pattern(
     "vllm:",
@@ -19,7 +42,6 @@ _STARTED = re.compile(rb"\nprocess_start_time_seconds (\d+(?:\.\d+)?(?:e\+\d+)?)
 _BLOCK_SIZE = re.compile(rb'[{,]block_size="(\d+)"')
 
 _PARAMETERS = "kv_transfer_params"
-_ONE, _FALSE = Raw(b"1"), Raw(b"false")
 _ASK_FOR_BLOCKS = Raw(
     b'{"do_remote_decode":true,"do_remote_prefill":false,"remote_engine_id":null,"remote_block_ids":null,'
     b'"remote_host":null,"remote_port":null}'
@@ -33,16 +55,19 @@ _TOKEN_LIMIT = {
 _NOT_FOR_ONE_TOKEN = ("stream_options", "min_tokens", "max_completion_tokens")
 # Prefill hands over one sequence, and none of the prompt's log probabilities or of a stored conversation.
 _CARRIED_ONLY_AS = {
-    "n": (b"null", b"1"),
-    "best_of": (b"null", b"1"),
-    "use_beam_search": (b"null", b"false"),
-    "prompt_logprobs": (b"null",),
-    "echo": (b"null", b"false"),
-    "background": (b"null", b"false"),
-    "previous_response_id": (b"null",),
-    "prompt_embeds": (b"null",),
+    "n": NULL_OR_ONE,
+    "best_of": NULL_OR_ONE,
+    "use_beam_search": NULL_OR_FALSE,
+    "prompt_logprobs": NULL,
+    "echo": NULL_OR_FALSE,
+    "background": NULL_OR_FALSE,
+    "previous_response_id": NULL,
+    "prompt_embeds": NULL,
 }
-_LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
+
+
+class Options(WireOptions):
+    pass
 
 
 def read_metrics(text: bytes) -> Sample:
@@ -90,22 +115,14 @@ _read_carrier = msgspec.json.Decoder(_Carrier).decode
 _read_wish = msgspec.json.Decoder(_Wish).decode
 
 
-class Nixl:
+class Nixl(TwoStep):
     def carries(self, path: bytes, fields: Fields) -> bool:
-        if path not in _TOKEN_LIMIT:
-            return False
-        for name in _CARRIED_ONLY_AS.keys() & fields.keys():
-            if bytes(fields[name]) not in _CARRIED_ONLY_AS[name]:
-                return False
-        prompt = fields.get("prompt")
-        if prompt and _LIST_OF_PROMPTS.match(memoryview(prompt)):
-            return len(msgspec.json.decode(prompt, type=list[Raw])) == 1
-        return True
+        return path in _TOKEN_LIMIT and has_only(fields, _CARRIED_ONLY_AS) and has_one_prompt(fields)
 
     def for_prefill(self, path: bytes, fields: Fields) -> Fields:
         return self.for_release(path, fields, _ASK_FOR_BLOCKS)
 
-    def at_prefill(self, fields: Fields) -> Fields:
+    def at_prefill(self, fields: Fields, host: str) -> Fields:
         try:
             asks = _PARAMETERS in fields and _read_wish(fields[_PARAMETERS]).do_remote_decode
         except msgspec.ValidationError:
@@ -119,18 +136,17 @@ class Nixl:
             return None
         return parameters if len(parameters) > len(b"null") else None
 
-    def for_decode(self, fields: Fields, parameters: Raw) -> Fields:
+    def for_decode(self, path: bytes, fields: Fields, parameters: Raw) -> Fields:
         return {**fields, _PARAMETERS: parameters}
 
     def for_release(self, path: bytes, fields: Fields, parameters: Raw) -> Fields:
-        short = {**fields, "stream": _FALSE, _TOKEN_LIMIT[path]: _ONE, _PARAMETERS: parameters}
+        short = {**fields, "stream": FALSE, _TOKEN_LIMIT[path]: ONE, _PARAMETERS: parameters}
         for name in _NOT_FOR_ONE_TOKEN:
             short.pop(name, None)
         return short
 
     def proof(self, tokens: list[int]) -> tuple[bytes, Fields]:
-        prompt = Raw(msgspec.json.encode(tokens))
-        return b"/v1/completions", {"prompt": prompt, "max_tokens": _ONE, "ignore_eos": Raw(b"true")}
+        return b"/v1/completions", {"prompt": raw(tokens), "max_tokens": ONE, "ignore_eos": TRUE}
 
 
 def screen(fields: Fields) -> Fields | None:
@@ -141,18 +157,18 @@ def screen(fields: Fields) -> Fields | None:
         extra = msgspec.json.decode(fields["vllm_xargs"], type=Fields)
     except (ValueError, msgspec.MsgspecError):
         return None
-    kept = {name: value for name, value in extra.items() if name not in TRANSFER_FIELDS}
-    return {**fields, "vllm_xargs": Raw(msgspec.json.encode(kept))}
+    return {**fields, "vllm_xargs": raw(without(extra, TRANSFER_FIELDS))}
 
 
-WIRE = Wire(
-    routes=OPENAI_ROUTES,
-    probes={
-        "generate": (b"/v1/completions", b'{"prompt":"1","max_tokens":1,"temperature":0}'),
-        "embed": (b"/v1/embeddings", b'{"input":"1"}'),
-    },
-    read_metrics=read_metrics,
-    default_slots=1024,
-    screen=screen,
-    handoff=Nixl(),
-)
+def build(options: Options) -> Wire:
+    return Wire(
+        routes=OPENAI_ROUTES,
+        probes={
+            "generate": Probe(b"/v1/completions", b'{"prompt":"1","max_tokens":1,"temperature":0}'),
+            "embed": Probe(b"/v1/embeddings", b'{"input":"1"}'),
+        },
+        read_metrics=read_metrics,
+        default_slots=1024,
+        screen=screen,
+        handoff=Nixl(),
+    )

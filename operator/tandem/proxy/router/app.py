@@ -33,8 +33,9 @@ _LEAST_PREFILL_UNIT = 512  # tokens
 
 class Router(Proxy):
     def __init__(self, options: Options) -> None:
-        routes = {path: route for name in wire.names() for path, route in wire.load(name).routes.items()}
-        super().__init__("router", options, routes)
+        wires = [wire.load(name) for name in wire.names()]  # a sidecar refuses what its own engine lacks
+        routes = {path: route for each in wires for path, route in each.routes.items()}
+        super().__init__("router", options, routes, [entry for each in wires for entry in each.patterns])
         self.members = Members(
             options.members, options.service_uid, self.clock, _POLLS_A_SECOND, self._changed, self._learn
         )

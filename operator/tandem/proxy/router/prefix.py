@@ -32,6 +32,7 @@ class _Request(msgspec.Struct, gc=False):
     system: Raw = _ABSENT
     instructions: Raw = _ABSENT
     prompt: Raw = _ABSENT
+    text_input: Raw = _ABSENT
     input: Raw = _ABSENT
     messages: list[Raw] | str | float | bool | dict[str, Any] | None = (
         None  # the engine refuses all but a list
@@ -97,7 +98,7 @@ def read_prompt(body: bytearray, seed: int = 0) -> Prompt:
     while turns and len(prompt.marks) < _LATEST_MESSAGES and _is_instruction(turns[0]):
         prompt.add_in_steps(turns.pop(0))
     prompt.root, prompt.root_end = prompt.state, prompt.size
-    prompt.add_in_steps(turns[0] if turns else request.prompt or request.input)
+    prompt.add_in_steps(turns[0] if turns else request.prompt or request.input or request.text_input)
     prompt.first_turn, prompt.first_turn_end = prompt.state, prompt.size
     if prompt.marks and not prompt.root_end:
         prompt.root, prompt.root_end = prompt.marks[0], prompt.ends[0]

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from pathlib import Path
 from time import monotonic
 
@@ -12,7 +13,7 @@ from tandem.engines.wire import Sample, Wire
 from tandem.proxy import events
 from tandem.proxy.clock import TICK, AwakeClock
 from tandem.proxy.relay.client import HELD_BYTES, Call, Pool
-from tandem.proxy.relay.errors import Cause, Failure
+from tandem.proxy.relay.errors import Cause, Failure, Refusal
 from tandem.proxy.relay.headers import JSON
 from tandem.proxy.sidecar.health import Health
 from tandem.state import RESTART_MARKER, Phase, Settings
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 KEEP_ALIVE = 4.0  # below the 5 s at which engines close an idle connection unless told otherwise
 _LONGEST_QUOTE = 400
+_PULSE_AFTER = 1 / 6  # of the stall time-out
 
 
 class Engine:
@@ -34,8 +36,15 @@ class Engine:
         settings: Callable[[], Settings],
     ) -> None:
         self.pool = Pool(*address, KEEP_ALIVE)
+        routes = (*wire.routes.values(), *(route for _, route in wire.patterns))
+        others = {wire.metrics_port, *(route.port for route in routes)}
+        self.pools = {port: Pool(address[0], port, KEEP_ALIVE) if port else self.pool for port in others}
         self.wire, self.clock, self._settings = wire, clock, settings
-        self._probe_path, self._probe_body = wire.probes[task]
+        if task not in wire.probes:
+            raise ValueError(f"--task {task} is not one that this engine has")
+        self._least = wire.probes[task]
+        # Where the sidecar owns the slots, this gives the probe one.
+        self.seat_probe: Callable[[bytes], AbstractAsyncContextManager[bytes]] = nullcontext
         self._probe: Call | None = None
         self._marker = run_dir / RESTART_MARKER if run_dir else None
         self._marked: bool | None = None  # unknown at first: an earlier sidecar may have left one
@@ -64,11 +73,12 @@ class Engine:
             self.phase = phase
         if health.hopeless(now, settings):
             self.abandon_calls()
-        self.pool.sweep(monotonic())
+        for pool in {self.pool, *self.pools.values()}:
+            pool.sweep(monotonic())
         self._mark(health.marked)
 
     def abandon_calls(self) -> None:
-        for call in list(self.pool.calls):
+        for call in self.pool.calls.union(*(pool.calls for pool in self.pools.values())):
             if call.head.startswith(b"POST") and (
                 call is not self._probe or self.health.condemned is not None
             ):
@@ -91,7 +101,7 @@ class Engine:
         try:
             await call.answer()
             result: bytes | None = call.body
-            if call.streaming:
+            if call.streaming and call.status == 200:
                 while (result := events.first_result(call.body)) is None:
                     if call.complete or len(call.body) > HELD_BYTES:
                         return None
@@ -100,7 +110,9 @@ class Engine:
             self._note(failure)
             raise
         assert result is not None
-        return result if call.status >= 500 or (call.streaming and events.is_engine_error(result)) else None
+        if call.status != 200:
+            return result if call.status >= 500 else None
+        return result if call.streaming and events.is_engine_error(result) else None
 
     def _note(self, failure: Failure) -> None:
         if failure.cause == Cause.REFUSED:
@@ -115,7 +127,7 @@ class Engine:
         """The engine's metrics, now. However slowly they come, they count."""
         asked = self.clock.now()
         try:
-            status, text = await self.pool.fetch(b"/metrics")
+            status, text = await self.pools[self.wire.metrics_port].fetch(self.wire.metrics_path)
         except Failure as failure:
             self._note(failure)
             return None
@@ -139,16 +151,32 @@ class Engine:
     async def keep_probing(self) -> None:
         while True:
             if self.health.wants_probe(self.clock.now(), self._settings()):
-                await self._send_probe()
+                async with self.seat_probe(self._least.body) as body:
+                    await self._send_probe(body)
                 self.health.ended_probe(self.clock.now())
             await asyncio.sleep(TICK)
 
-    async def _send_probe(self) -> None:
+    async def keep_taking_pulse(self) -> None:
+        """Only while a probe waits, which it also does behind a full batch of long, unstreamed requests."""
+        pulse, last = self.wire.pulse, None
+        while pulse:
+            await asyncio.sleep(TICK)
+            probed, patience = self.health.probed, self._settings().stall_timeout * _PULSE_AFTER
+            if probed is None or not self._probe or self.clock.now() - probed < patience:
+                continue
+            with suppress(Failure):
+                step = pulse.last_step((await self.pool.fetch(pulse.path))[1])
+                if step not in (None, last):
+                    last = step
+                    self.health.saw_life(self.clock.now())
+            await asyncio.sleep(min(patience, 1.0))
+
+    async def _send_probe(self, body: bytes) -> None:
         health = self.health
         health.sent_probe(self.clock.now())
-        with self.pool.call(b"POST", self._probe_path, JSON, self._probe_body) as self._probe:
+        with self.pool.call(b"POST" if body else b"GET", self._least.path, JSON, body) as self._probe:
             try:
-                await self.answer(self._probe)
+                error = await self.answer(self._probe)
             except Failure as failure:
                 if failure.cause == Cause.CLOSED and not health.error:
                     health.error = "the engine closed the connection on a one-token request"
@@ -156,14 +184,14 @@ class Engine:
             finally:
                 probe, self._probe = self._probe, None
         health.listening = True
-        if probe.status == 200:
+        if probe.status == 200 and not error:
             health.saw_work(self.clock.now())
             self.tick()
             return
-        health.error = f"a one-token request got {probe.status}: {quote(probe.body)}"
+        health.error = f"a one-token request got {probe.status}: {quote(error or probe.body)}"
         # It dislikes our probe, which no restart would mend. A client's 4xx is no such sign: a front end
         # gives those while the engine behind it hangs.
-        if probe.status < 500 and probe.status != 429:
+        if not error and probe.status != 429 and not (self.wire.blames_clients and health.worked):
             health.saw_life(self.clock.now())
 
 
@@ -177,3 +205,10 @@ def quote(error: bytes) -> str:
         if isinstance(found, dict) and key in found:
             found = found[key]
     return " ".join(str(found).split())[:_LONGEST_QUOTE]
+
+
+def refusal_for(failure: Failure) -> Refusal:
+    if failure.unsent:
+        return Refusal(503, "not_ready", f"The engine cannot be reached: {failure}.")
+    code = "engine_stalled" if failure.cause == Cause.STALLED else "engine_failed"
+    return Refusal(502, code, f"The engine gave no answer: {failure}.")

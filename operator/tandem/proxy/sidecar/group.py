@@ -15,7 +15,8 @@ from tandem.proxy.members import Members
 from tandem.proxy.proxy import Options, Proxy
 from tandem.proxy.relay.errors import Refusal
 from tandem.proxy.relay.exchange import Exchange
-from tandem.proxy.sidecar.app import PodOptions, Sidecar
+from tandem.proxy.sidecar.app import Sidecar
+from tandem.proxy.sidecar.serving import PodOptions
 from tandem.proxy.sidecar.ties import Ties, follow, lead
 from tandem.state import DRAIN_MARKER, RESTART_MARKER, STARTED_MARKER, MemberState, Node, Phase
 

@@ -1,33 +1,30 @@
-"""A decode sidecar's two calls: to prefill for the parameters, then to its own engine with them."""
+"""What every kind of hand-off shares on decode: the choice of prefill, the verdicts and the outcomes."""
 
 import asyncio
 import logging
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from time import monotonic
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-import msgspec
-from msgspec import Raw
-
-from tandem.engines.wire import Fields, TwoStep
+from tandem.engines.fields import Fields
+from tandem.engines.handoffs import Handoff
 from tandem.proxy.members import Member, Members
 from tandem.proxy.relay.client import Call
-from tandem.proxy.relay.errors import REFUSAL_HEADER, Cause, Failure
-from tandem.proxy.sidecar import pulls
+from tandem.proxy.relay.errors import REFUSAL_HEADER, Cause, Failure, Refusal
 from tandem.proxy.sidecar.engine import Engine, quote
 from tandem.proxy.sidecar.pairs import Pairs
-from tandem.proxy.sidecar.pulls import Peer, Pull, PullWatch
-from tandem.state import MemberState, Phase, Settings, Verdict
+from tandem.proxy.sidecar.slots import Seat
+from tandem.state import MemberState, Pair, Settings, Verdict
+
+Kind = TypeVar("Kind", bound=Handoff)
 
 log = logging.getLogger(__name__)
 
-# How long the prefill engine took. The rest of the round trip may have been spent from the lease.
-PREFILL_SECONDS_HEADER = b"x-tandem-prefill-seconds"
-
 # The `outcome` label of the hand-off counter.
 TRANSFERRED = "transferred"
+ENDED_ON_PREFILL = "ended_on_prefill"
 NOT_CARRIED = "not_carried"
 NO_PREFILL = "no_prefill"
 PREFILL_REFUSED = "prefill_refused"
@@ -38,14 +35,11 @@ PULL_FAILED = "pull_failed"
 REJECTED = "rejected"
 CLIENT_LEFT = "client_left"
 
-_PARTING_SECONDS = 1.0  # hanging up on a prefill that is just answering would strand its blocks
 _MOST_PREFILLS = 3
-
-_encode = msgspec.json.encode
 
 
 class Miss(Exception):
-    """This hand-off will not work. The request can still be served."""
+    """This hand-off will not work. The request may still be served."""
 
     def __init__(self, outcome: str, detail: str) -> None:
         super().__init__(detail)
@@ -58,72 +52,66 @@ class Request:
     fields: Fields
     to_prefill: bytes  # header lines
     to_engine: bytes
-    prompt: bool  # see Pull
+    prompt: bool  # it is answered as soon as the engine has the KV: a stream, or a token or two
+    seat: Seat | None = None  # where the sidecar owns the engine's slots
 
 
-@dataclass(slots=True)
-class _Leg:
-    pull: Pull
-    member: Member
-    prefill: MemberState
-    ruling: str | None = None
+class LocalWork:
+    """Whether the engine has been computing prompts of its own, which the counters cannot tell from ours."""
+
+    def __init__(self) -> None:
+        self.begun = self.ended = 0
+
+    def none_since(self, ended: int) -> bool:
+        return self.begun == ended
 
 
-class Handoffs:
-    def __init__(
-        self,
-        protocol: TwoStep,
-        engine: Engine,
-        members: Members,
-        kv_key: str,
-        lease: float,
-        settings: Callable[[], Settings],
-        outcomes: Counter[tuple[object, ...]],
-    ) -> None:
-        self.protocol, self.engine, self.members = protocol, engine, members
-        self.kv_key, self.lease, self._settings, self.outcomes = kv_key, lease, settings, outcomes
-        self.clock = engine.clock
+@dataclass(frozen=True)
+class Surroundings:
+    engine: Engine
+    members: Members
+    kv_key: str
+    lease: float
+    settings: Callable[[], Settings]
+    outcomes: Counter[tuple[object, ...]]
+    local: LocalWork
+
+
+class Handoffs(ABC, Generic[Kind]):
+    needs_prefill = False  # the engine cannot serve a request alone
+
+    def __init__(self, protocol: Kind, around: Surroundings) -> None:
+        self.protocol, self.engine, self.members = protocol, around.engine, around.members
+        self.kv_key, self.lease, self.settings = around.kv_key, around.lease, around.settings
+        self.outcomes, self.local, self.clock = around.outcomes, around.local, around.engine.clock
         self.pairs = Pairs()
-        self.watch = PullWatch()
-        self.used: dict[str, MemberState] = {}  # the prefill engines that have served since the last audit
-        self.releases: set[asyncio.Task[None]] = set()
-        self._legs: dict[Call, _Leg] = {}
+        self.used: dict[str, MemberState] = {}  # the prefill engines that have served lately, by boot
+        self.loose_ends: set[asyncio.Task[None]] = set()  # a drain waits for them
+
+    @abstractmethod
+    async def attempt(self, request: Request, member: Member) -> Call:
+        """The call whose answer is the client's, with a result in it. Raises Miss, or decode's Failure."""
+
+    @abstractmethod
+    async def trial(self, pair: Pair, request: Request, member: Member, tokens: int) -> Pair:
+        """The verdict on a hand-off of a random prompt of `tokens` tokens. Raises as `attempt` does."""
 
     def prefills(self) -> list[Member]:
         peers = self.members.by_address.values()
         return [m for m in peers if m.state.role == "prefill" and m.state.kv_key == self.kv_key]
 
     def tick(self) -> None:
-        now, settings = self.clock.now(), self._settings()
         for member in self.members.by_address.values():
             if member.pool.calls and member.hung:
                 for call in list(member.pool.calls):
                     call.abort(Failure(Cause.STALLED, "it stopped working"))
-        deadline = min(settings.stall_timeout, self.lease / 2)
-        for call, leg in list(self._legs.items()):
-            if self.watch.has_landed(leg.pull):
-                del self._legs[call]
-                continue
-            ruling = self.watch.judge(
-                leg.pull, self._peer(leg), now, self.engine.health.life, deadline, self.lease
-            )
-            if ruling == pulls.SUSPECT:
-                self.pairs.doubt(leg.prefill, now)
-            elif ruling:
-                leg.ruling = ruling
-                call.abort(Failure(Cause.STALLED, f"the KV did not arrive within {deadline:g}s"))
-
-    def _peer(self, leg: _Leg) -> Peer:
-        state, boot = leg.member.state, leg.prefill.boot
-        broken = self.pairs.verdict(boot) == Verdict.BROKEN and not leg.pull.prompt
-        return Peer(state.phase == Phase.STALLED, broken or state.boot != boot or not leg.member.reachable)
 
     async def run(self, request: Request, named: list[Member]) -> tuple[Call | None, MemberState | None]:
-        """The engine's call with a result in it, for the caller to close; or None to serve the request alone.
+        """A call with a result in it, for the caller to close; or None to give the engine the plain request.
 
         In that case the second value is the prefill to blame, if the request then turns out to be sound.
         """
-        outcome, prefill = NO_PREFILL, None
+        outcome, prefill, detail, failures = NO_PREFILL, None, "", 0
         try:
             if not self.protocol.carries(request.path, request.fields):
                 outcome = NOT_CARRIED
@@ -137,15 +125,27 @@ class Handoffs:
                 except Miss as miss:
                     outcome = miss.outcome
                     log.info("no hand-off from %s (%s): %s", prefill.pod or member.address, outcome, miss)
-                    if outcome == NO_PARAMETERS:
+                    if outcome == NO_PARAMETERS or (outcome == PULL_FAILED and self.needs_prefill):
                         self.pairs.doubt(prefill, self.clock.now())
-                    # Only a refusal is worth another prefill: what broke one engine must not break them all.
+                    # What broke one engine must not break them all: a second only if there is no other way.
                     if outcome != PREFILL_REFUSED:
-                        break
+                        detail, failures = str(miss), failures + 1
+                        if failures > self.needs_prefill:
+                            break
                 else:
-                    outcome = TRANSFERRED if call.status == 200 else REJECTED
-                    self.used[prefill.boot] = prefill
+                    if call.status != 200:
+                        outcome = REJECTED
+                    elif call.pool is member.pool:
+                        outcome = ENDED_ON_PREFILL
+                    else:
+                        outcome, self.used[prefill.boot] = TRANSFERRED, prefill
                     return call, None
+            if self.needs_prefill and failures:
+                raise Refusal(502, "handoff_failed", f"The hand-off failed: {detail}.")
+            if self.needs_prefill:
+                raise Refusal(
+                    503, "no_prefill", "No prefill engine can take it, and decode cannot serve alone."
+                )
             return None, prefill if outcome == PULL_FAILED else None
         except asyncio.CancelledError:
             outcome = CLIENT_LEFT
@@ -167,89 +167,35 @@ class Handoffs:
     def _is_fit(self, member: Member) -> bool:
         return member.usable and self.pairs.verdict(member.state.boot) != Verdict.BROKEN
 
-    async def attempt(self, request: Request, member: Member) -> Call:
-        prefill = member.state
-        parameters = await self._prefill(request, member)
-        body = _encode(self.protocol.for_decode(request.fields, parameters))
-        call = self.engine.pool.call(b"POST", request.path, request.to_engine, body)
-        self._legs[call] = leg = _Leg(
-            Pull(self.clock.now(), self.watch.transfers, request.prompt), member, prefill
-        )
-        try:
-            if error := await self.engine.answer(call):
-                raise Miss(PULL_FAILED, f"decode failed to pull the KV: {quote(error)}")
-        except BaseException as error:
-            call.close()
-            if leg.ruling == pulls.STUCK:
-                self.pairs.blame(prefill, str(error), self.clock.now())
-                raise Miss(PULL_FAILED, str(error)) from None
-            if leg.ruling:
-                raise Miss(EXPIRED, "an engine stopped while the KV was waiting") from None
-            # On /v1/responses, vLLM reports a failed pull by cutting the stream.
-            if isinstance(error, Failure) and error.cause == Cause.CLOSED and call.streaming:
-                raise Miss(PULL_FAILED, "decode cut its stream before the first token") from None
-            raise
-        finally:
-            self._legs.pop(call, None)
-        return call
+    def unanswered(self, member: Member, failure: Failure) -> Miss:
+        if failure.cause != Cause.STALLED:
+            self.members.bench(member)
+        return Miss(PREFILL_REFUSED if failure.unsent else PREFILL_FAILED, str(failure))
 
-    async def _prefill(self, request: Request, member: Member) -> Raw:
-        body = _encode(self.protocol.for_prefill(request.path, request.fields))
-        call = member.pool.call(b"POST", request.path, request.to_prefill + member.header, body)
-        asked = monotonic()
-        try:
-            await call.answer()
-            answer = call.body if call.complete else await call.rest()
-        except asyncio.CancelledError:
-            self._part(self._release(request, call))
-            raise
-        except Failure as failure:
-            call.close()
-            if failure.cause != Cause.STALLED:
-                self.members.bench(member)
-            raise Miss(PREFILL_REFUSED if failure.unsent else PREFILL_FAILED, str(failure)) from None
-        call.close()
-        if call.status != 200:
-            refused = call.headers.get(REFUSAL_HEADER) and call.status != 502
-            outcome = PREFILL_REFUSED if refused else PREFILL_FAILED if call.status >= 500 else REJECTED
-            # An engine's 4xx may quote the prompt.
-            words = f": {quote(answer)}" if outcome != REJECTED else ""
-            raise Miss(outcome, f"prefill answered {call.status}{words}")
-        parameters = self.protocol.parameters(answer)
-        if parameters is None:
-            raise Miss(NO_PARAMETERS, "prefill answered, but offered no KV")
-        if (age := monotonic() - asked - _seconds(call)) > self.lease / 2:
-            raise Miss(EXPIRED, f"the KV had waited for {age:.1f}s of its {self.lease:g}s lease")
-        return parameters
+    async def answered_well(self, request: Request, member: Member) -> bytes:
+        """Decode's whole answer to a trial."""
+        with await self.attempt(request, member) as call:
+            if call.status != 200:
+                side = "prefill" if call.pool is member.pool else "decode"
+                raise Miss(REJECTED, f"{side} answered {call.status}: {quote(call.body)}")
+            if call.pool is member.pool:
+                raise Miss(ENDED_ON_PREFILL, "prefill ended the request by itself")
+            return call.body
 
-    def _part(self, release: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(release)
-        self.releases.add(task)
-        task.add_done_callback(self.releases.discard)
+    def in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self.loose_ends.add(task)
+        task.add_done_callback(self.loose_ends.discard)
+        return task
 
-    async def _release(self, request: Request, call: Call) -> None:
-        """The client left. Hanging up ends prefill's unfinished work, but finished work must be fetched."""
-        try:
-            with call:
-                if not (call.link or call.complete):
-                    return
-                async with asyncio.timeout(_PARTING_SECONDS):
-                    answer = await call.rest()
-            if parameters := self.protocol.parameters(answer):
-                body = _encode(self.protocol.for_release(request.path, request.fields, parameters))
-                with self.engine.pool.call(b"POST", request.path, request.to_engine, body) as pull:
-                    async with asyncio.timeout(self.lease):
-                        await pull.answer()
-        except (Failure, TimeoutError):
-            return  # the lease frees whatever is left
+
+def turned_down(call: Call) -> Miss:
+    """For an answer of prefill's other than 200."""
+    refused = call.headers.get(REFUSAL_HEADER) and call.status != 502
+    outcome = PREFILL_REFUSED if refused else PREFILL_FAILED if call.status >= 500 else REJECTED
+    words = f": {quote(call.body)}" if outcome != REJECTED else ""  # an engine's 4xx may quote the prompt
+    return Miss(outcome, f"prefill answered {call.status}{words}")
 
 
 def _queue(member: Member) -> tuple[int, int]:
     return len(member.pool.calls), member.state.queued_tokens
-
-
-def _seconds(call: Call) -> float:
-    try:
-        return float(call.headers.get(PREFILL_SECONDS_HEADER, 0))
-    except ValueError:
-        return 0.0

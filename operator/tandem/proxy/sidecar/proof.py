@@ -1,20 +1,19 @@
-"""Proof that KV moves: trial hand-offs of random prompts, and an audit of the real ones."""
+"""Proof that KV moves: trial hand-offs of random prompts."""
 
 import asyncio
 import logging
 import random
 import re
 from collections.abc import Callable
+from typing import Any
 
 from msgspec.structs import replace
 
-from tandem.engines.wire import Sample, Transfers
 from tandem.proxy.clock import TICK
 from tandem.proxy.members import Member
 from tandem.proxy.relay.errors import Failure
 from tandem.proxy.relay.headers import JSON
 from tandem.proxy.sidecar import handoff, pairs
-from tandem.proxy.sidecar.engine import quote
 from tandem.proxy.sidecar.handoff import Handoffs, Miss, Request
 from tandem.state import Pair, Phase, Verdict
 
@@ -22,37 +21,25 @@ log = logging.getLogger(__name__)
 
 _FEWEST_TOKENS = 64
 _COMMON_TOKENS = range(256, 1000)  # in every vocabulary, and clear of the special tokens at its ends
-_COUNTER_LAG = 2.0
-_AUDIT_EVERY = 2.0
 _MAX_LENGTH = re.compile(rb'"max_model_len": ?(\d+)')
 
 
-class LocalWork:
-    """Whether the engine has been computing prompts of its own, which the counters cannot tell from ours."""
-
-    def __init__(self) -> None:
-        self.begun = self.ended = 0
-
-    def none_since(self, ended: int) -> bool:
-        return self.begun == ended
-
-
 class Prover:
-    def __init__(self, handoffs: Handoffs, credentials: Callable[[], bytes]) -> None:
+    def __init__(self, handoffs: Handoffs[Any], credentials: Callable[[], bytes]) -> None:
         self.handoffs, self._credentials = handoffs, credentials
         self.engine, self.clock = handoffs.engine, handoffs.clock
-        self.local = LocalWork()
         self.paused = False
         self._one_at_a_time = asyncio.Lock()
         self._boot = ""
-        self._audited: tuple[float, Transfers | None, int] = (0.0, None, 0)
-        self.engine.on_sample = self._observe
 
     def known(self) -> tuple[Pair, ...]:
         """The verdicts that concern engines which still run."""
         if self._boot != self.engine.health.boot:
             self._boot, self.handoffs.pairs = self.engine.health.boot, pairs.Pairs()
-        self.handoffs.pairs.keep_only({m.state.boot for m in self.handoffs.prefills() if m.reachable})
+        boots = {m.state.boot for m in self.handoffs.prefills() if m.reachable}
+        self.handoffs.pairs.keep_only(boots)
+        for boot in self.handoffs.used.keys() - boots:
+            del self.handoffs.used[boot]
         return self.handoffs.pairs.all()
 
     async def run(self) -> None:
@@ -90,48 +77,16 @@ class Prover:
             return pair
 
     async def _try(self, pair: Pair, member: Member) -> Pair:
-        ended = self.local.ended
-        before = await self.engine.read()
-        tokens = await self._length(before.block_size if before else 0)
+        sample = await self.engine.read()
+        tokens = await self._length(sample.block_size if sample else 0)
         path, fields = self.handoffs.protocol.proof(random.choices(_COMMON_TOKENS, k=tokens))
         headers = b"%bx-request-id: tandem-proof-%016x\r\n" % (JSON, random.getrandbits(64))
         request = Request(path, fields, headers + self._credentials(), headers, prompt=True)
-        with await self.handoffs.attempt(request, member) as call:
-            if call.status != 200:
-                raise Miss(handoff.REJECTED, f"decode answered {call.status}: {quote(call.body)}")
-        deadline = self.clock.now() + _COUNTER_LAG
-        while True:
-            after = await self.engine.read()
-            judged = pairs.judge(
-                pair, tokens, _transfers(before), _transfers(after), alone=self.local.none_since(ended)
-            )
-            if (judged.verdict == Verdict.PROVEN and judged.bytes) or self.clock.now() > deadline:
-                return judged
-            await asyncio.sleep(2 * TICK)
+        return await self.handoffs.trial(pair, request, member, tokens)
 
     async def _length(self, block_size: int) -> int:
         """Two blocks and a little, if the model takes that much."""
         _, models = await self.engine.pool.fetch(b"/v1/models")
         longest = _MAX_LENGTH.search(models)
         wanted = max(2 * block_size + 8, _FEWEST_TOKENS)
-        return min(wanted, int(longest[1]) - 1) if longest else wanted
-
-    def _observe(self, sample: Sample, asked: float) -> None:
-        """Doubt the pairs that served while the engine pulled nothing, or computed their prompts."""
-        self.handoffs.watch.observe(sample, asked)
-        when, before, ended = self._audited
-        if asked - when < _AUDIT_EVERY:
-            return
-        after, used = sample.transfers, self.handoffs.used
-        if before and after and before.pulled_tokens is not None:
-            computed = (after.computed_tokens or 0) - (before.computed_tokens or 0)
-            recomputed = computed >= _FEWEST_TOKENS and self.local.none_since(ended)
-            if recomputed or after.pulled_tokens == before.pulled_tokens:
-                for prefill in used.values():
-                    self.handoffs.pairs.doubt(prefill, asked)
-        used.clear()
-        self._audited = (asked, after, self.local.ended)
-
-
-def _transfers(sample: Sample | None) -> Transfers | None:
-    return sample.transfers if sample else None
+        return min(wanted, int(longest[1]) - 2) if longest else wanted

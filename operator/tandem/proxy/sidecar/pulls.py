@@ -13,6 +13,8 @@ STUCK = "stuck"  # give it up, and blame the pair
 UNSAFE = "unsafe"  # give it up: the blocks may have expired
 SUSPECT = "suspect"  # try the pair, which may end it
 
+_LEASES = 2  # how long an engine with no such gauges may take
+
 
 @dataclass(slots=True)
 class Pull:
@@ -47,7 +49,9 @@ class PullWatch:
         self._jammed = _since(self._jammed, fetching and self.transfers == before, asked)
         self._unqueued = _since(self._unqueued, fetching and sample.waiting <= sample.fetching, asked)
 
-    def has_landed(self, pull: Pull) -> bool:
+    def has_landed(self, pull: Pull, lease: float) -> bool:
+        if self._sample.transfers is None:  # or else the engine's own time-out has failed the request
+            return not pull.prompt and self._read - pull.sent > _LEASES * lease
         return self._read > pull.sent and not self._sample.waiting and self.transfers > pull.transfers
 
     def judge(
@@ -61,6 +65,8 @@ class PullWatch:
             return UNSAFE
         if peer.gone and lasted(self._fetching) > 1.0:
             return UNSAFE
+        if self._sample.transfers is None and pull.prompt and now - pull.sent > _LEASES * lease:
+            return STUCK
         if lasted(self._jammed) > deadline or (pull.prompt and lasted(self._unqueued) > deadline):
             return STUCK
         return SUSPECT if lasted(self._fetching) > deadline else None

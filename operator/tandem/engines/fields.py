@@ -1,0 +1,43 @@
+"""A request's top level, whose values stay as the client wrote them."""
+
+import re
+from collections.abc import Collection, Mapping
+
+import msgspec
+from msgspec import Raw
+
+Fields = dict[str, Raw]
+
+ONE, TRUE, FALSE = Raw(b"1"), Raw(b"true"), Raw(b"false")
+
+# What a field may be written as, to have no effect.
+NULL, NULL_OR_ONE, NULL_OR_FALSE = (b"null",), (b"null", b"1"), (b"null", b"false")
+
+_LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[{]')
+
+
+def raw(value: object) -> Raw:
+    return Raw(msgspec.json.encode(value))
+
+
+def is_true(fields: Fields, name: str) -> bool:
+    return bytes(fields.get(name, b"")) == b"true"
+
+
+def without(fields: Fields, names: Collection[str]) -> Fields:
+    return {name: value for name, value in fields.items() if name not in names}
+
+
+def has_only(fields: Fields, allowed: Mapping[str, tuple[bytes, ...]]) -> bool:
+    """Whether each of these fields is absent, or written in one of its allowed ways."""
+    for name in allowed.keys() & fields.keys():  # noqa: SIM110 (a generator costs more than the check)
+        if bytes(fields[name]) not in allowed[name]:
+            return False
+    return True
+
+
+def has_one_prompt(fields: Fields) -> bool:
+    prompt = fields.get("prompt")
+    if prompt and _LIST_OF_PROMPTS.match(memoryview(prompt)):
+        return len(msgspec.json.decode(prompt, type=list[Raw])) == 1
+    return True

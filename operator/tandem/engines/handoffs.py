@@ -1,0 +1,96 @@
+"""The three kinds of hand-off, and what an engine must say of the one that it has. No I/O."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from msgspec import Raw
+
+from tandem.engines.fields import Fields
+
+
+class Handoff(ABC):
+    @abstractmethod
+    def carries(self, path: bytes, fields: Fields) -> bool: ...
+
+    @abstractmethod
+    def proof(self, tokens: list[int]) -> tuple[bytes, Fields]:
+        """The path and body of the least request that moves the KV of this prompt."""
+
+    def at_prefill(self, fields: Fields, host: str) -> Fields:
+        """The transfer fields that the prefill engine at `host` may be given for this request."""
+        return {}
+
+
+class TwoStep(Handoff):
+    """Prefill answers with parameters, and decode uses them to pull the KV."""
+
+    shows_held_blocks = True  # in its KV use
+
+    @abstractmethod
+    def for_prefill(self, path: bytes, fields: Fields) -> Fields: ...
+
+    @abstractmethod
+    def parameters(self, answer: bytes) -> Raw | None: ...
+
+    def final_answer(self, path: bytes, fields: Fields, answer: bytes) -> bytes | None:
+        """Of an answer with no parameters: what the client asked for, if prefill has ended the request."""
+        return None
+
+    @abstractmethod
+    def for_decode(self, path: bytes, fields: Fields, parameters: Raw) -> Fields: ...
+
+    @abstractmethod
+    def for_release(self, path: bytes, fields: Fields, parameters: Raw) -> Fields:
+        """The least request to decode that makes prefill free the blocks."""
+
+
+class Concurrent(Handoff):
+    """Both engines get the request at once, and meet on a port of prefill's. Decode cannot serve alone."""
+
+    port: int
+
+    @abstractmethod
+    def for_both(self, fields: Fields, host: str, port: int) -> tuple[Fields, Fields]:
+        """The requests for prefill and for decode, good for one meeting."""
+
+
+class SlotFiles(Handoff):
+    """The engine knows of no peer. It can only save a slot to a file in `folder`, and restore one."""
+
+    folder: Path
+    survey_path: bytes
+
+    @abstractmethod
+    def busy_slots(self, survey: bytes) -> set[int]: ...
+
+    @abstractmethod
+    def can_pin(self, path: bytes, fields: Fields) -> bool:
+        """Whether the request stays in the one slot that it is told to use."""
+
+    @abstractmethod
+    def pinned(self, fields: Fields, slot: int | None) -> Fields:
+        """With None, the engine chooses."""
+
+    @abstractmethod
+    def for_prefill(self, fields: Fields) -> Fields:
+        """A stream that begins as soon as the request has its slot, and leaves just the prompt there."""
+
+    @abstractmethod
+    def for_decode(self, fields: Fields) -> Fields: ...
+
+    @abstractmethod
+    def prompt_tokens(self, answer: bytes) -> int | None: ...
+
+    @abstractmethod
+    def cached_tokens(self, answer: bytes) -> int | None: ...
+
+    @abstractmethod
+    def save(self, slot: int, name: str) -> tuple[bytes, bytes]:
+        """The target and body of the request."""
+
+    @abstractmethod
+    def restore(self, slot: int, name: str) -> tuple[bytes, bytes]: ...
+
+    @abstractmethod
+    def file_tokens(self, answer: bytes) -> int | None:
+        """How many a save or a restore has moved."""

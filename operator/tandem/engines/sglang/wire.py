@@ -1,0 +1,78 @@
+"""SGLang's server, as the data plane sees it."""
+
+import secrets
+
+from tandem.engines.fields import FALSE, NULL_OR_FALSE, NULL_OR_ONE, TRUE, Fields, has_only, raw, without
+from tandem.engines.handoffs import Concurrent
+from tandem.engines.wire import OPENAI_ROUTES, Port, Probe, Sample, Series, Wire, WireOptions
+
+_WANTED = Series.pattern(
+    "sglang:",
+    """realtime_tokens_total num_running_reqs num_queue_reqs num_prefill_bootstrap_queue_reqs
+    num_decode_prealloc_queue_reqs num_decode_transfer_queue_reqs token_usage page_size
+    hicache_backup_bytes_total""",
+)
+_QUEUES = ["num_queue_reqs", "num_prefill_bootstrap_queue_reqs", "num_decode_prealloc_queue_reqs"]
+_CARRIED = (b"/v1/completions", b"/v1/chat/completions", b"/v1/responses", b"/v1/messages")
+_CARRIED_ONLY_AS = {"n": NULL_OR_ONE, "background": NULL_OR_FALSE}  # several choices would share one room
+_RANKS = ("routed_dp_rank", "disagg_prefill_dp_rank")  # with a wrong one, the two sides never meet
+# Headers that SGLang can be set to let win over the body.
+_OVERRIDES = ("bootstrap-host", "bootstrap-port", "bootstrap-room", *(r.replace("_", "-") for r in _RANKS))
+
+
+class Options(WireOptions):
+    bootstrap_port: Port | None = None  # set in a service that has a prefill pool
+
+
+def read_metrics(text: bytes) -> Sample:
+    series = Series(text, _WANTED)
+    usage, fetching = series.values("token_usage") or [0.0], series.total("num_decode_transfer_queue_reqs")
+    return Sample(
+        progress=series.total("realtime_tokens_total"),  # the other token counters wait for a request's end
+        running=int(series.total("num_running_reqs")),
+        waiting=int(sum(map(series.total, _QUEUES)) + fetching),
+        fetching=int(fetching),
+        kv_usage=sum(usage) / len(usage),
+        block_size=int(max(series.values("page_size"), default=0)),
+        offloaded_bytes=int(series.total("hicache_backup_bytes_total")),
+    )
+
+
+class Rooms(Concurrent):
+    def __init__(self, port: int) -> None:
+        self.port = port
+
+    def carries(self, path: bytes, fields: Fields) -> bool:
+        return path in _CARRIED and has_only(fields, _CARRIED_ONLY_AS)
+
+    def for_both(self, fields: Fields, host: str, port: int) -> tuple[Fields, Fields]:
+        # The prompts of a batch take the rooms that follow, which must stay below 2^63.
+        room = raw(secrets.randbits(62) + 1)
+        decode = without(fields, _RANKS) | _meeting(host, port) | {"bootstrap_room": room}
+        return without(decode, ["stream_options"]) | {"stream": FALSE}, decode
+
+    def at_prefill(self, fields: Fields, host: str) -> Fields:
+        room = fields.get("bootstrap_room")
+        if room is None or not bytes(room).isdigit() or int(bytes(room)[:20]) > 1 << 62:
+            return {}
+        return _meeting(host, self.port) | {"bootstrap_room": room}
+
+    def proof(self, tokens: list[int]) -> tuple[bytes, Fields]:
+        return b"/v1/completions", {"prompt": raw(tokens), "max_tokens": raw(2), "ignore_eos": TRUE}
+
+
+def _meeting(host: str, port: int) -> Fields:
+    return {"bootstrap_host": raw(host), "bootstrap_port": raw(port)}
+
+
+def build(options: Options) -> Wire:
+    # It generates a token, with a make-believe partner where one is needed, and fails during the warm-up.
+    probe = Probe(b"/health_generate")
+    return Wire(
+        routes=OPENAI_ROUTES,
+        probes={"generate": probe, "embed": probe},
+        read_metrics=read_metrics,
+        default_slots=2048,
+        private_headers=frozenset(f"x-override-{name}".encode() for name in _OVERRIDES),
+        handoff=Rooms(options.bootstrap_port) if options.bootstrap_port else None,
+    )

@@ -1,0 +1,1 @@
+"""Triton with the TensorRT-LLM back end."""

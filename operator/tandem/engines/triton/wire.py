@@ -1,0 +1,88 @@
+"""Triton's HTTP server and its OpenAI front end, as the data plane sees them."""
+
+import re
+from dataclasses import replace
+from typing import Annotated, Literal
+
+import msgspec
+
+from tandem.engines.wire import OPENAI_ROUTES, Port, Probe, Route, Sample, Series, Wire, WireOptions
+
+_WANTED = Series.pattern(
+    "nv_",
+    """inference_request_success inference_pending_request_count trt_llm_general_metrics
+    trt_llm_request_metrics trt_llm_kv_cache_block_metrics""",
+)
+# No escape, slash or dot step can pass, and /v2/models/stats is an admin route.
+_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,254}"
+_MODEL = rf"/v2/models/(?!stats\Z){_NAME}(?:/versions/[0-9]{{1,18}})?"
+
+
+def _looking(name: str) -> Route:
+    return Route(name, b"GET", computes=False, prompted=False)
+
+
+_SERVER_ROUTES = {
+    b"/v2": _looking("v2_metadata"),
+    b"/v2/health/live": _looking("v2_health"),
+    b"/v2/health/ready": _looking("v2_health"),
+}
+_MODEL_ROUTES = {
+    "/generate": Route("v2_generate"),
+    "/generate_stream": Route("v2_generate_stream"),
+    "/infer": Route("v2_infer", prompted=False, opaque=True),
+    "/ready": _looking("v2_health"),
+    "": _looking("v2_metadata"),
+}
+_FRONT_END_ROUTES = (b"/v1/completions", b"/v1/chat/completions", b"/v1/models")
+_TOKEN_LIMIT = {"templates": "max_tokens", "llmapi": "sampling_param_max_tokens"}
+
+
+class Options(WireOptions):
+    model: Annotated[str, msgspec.Meta(pattern=rf"\A{_NAME}\Z")] = "ensemble"  # the one that is probed
+    inputs: Literal["templates", "llmapi"] = "templates"
+    frontend: Literal["kserve", "openai"] = "kserve"  # what listens at --upstream
+    metrics_port: Port = 8002  # of tritonserver; the OpenAI front end serves the metrics itself
+    kserve_port: Port | None = None  # where the OpenAI front end serves /v2, if it does
+
+
+def read_metrics(text: bytes) -> Sample:
+    series = Series(text, _WANTED)
+    usage = series.values("trt_llm_kv_cache_block_metrics", b'kv_cache_block_type="fraction"')
+    steps = series.total("trt_llm_general_metrics", b'general_type="iteration_counter"')
+    queued = series.total("trt_llm_request_metrics", b'request_type="waiting"')
+    return Sample(
+        # Without the TensorRT-LLM back end's own series, only ended requests show.
+        progress=steps + series.total("inference_request_success"),
+        running=int(series.total("trt_llm_request_metrics", b'request_type="active"')),
+        waiting=int(queued + max(series.values("inference_pending_request_count"), default=0)),
+        kv_usage=max(usage, default=0.0),
+    )
+
+
+def build(options: Options) -> Wire:
+    openai = options.frontend == "openai"
+    routes = {path: OPENAI_ROUTES[path] for path in _FRONT_END_ROUTES if openai}
+    patterns = []
+    if options.kserve_port or not openai:
+        port = options.kserve_port if openai else None
+        routes |= {path: replace(route, port=port) for path, route in _SERVER_ROUTES.items()}
+        for end, route in _MODEL_ROUTES.items():
+            patterns.append((re.compile(f"{_MODEL}{end}".encode()), replace(route, port=port)))
+    return Wire(
+        routes=routes,
+        patterns=patterns,
+        probes={"generate": _probe(options)},
+        read_metrics=read_metrics,
+        metrics_port=None if openai else options.metrics_port,
+        default_slots=2048,
+    )
+
+
+def _probe(options: Options) -> Probe:
+    if options.frontend == "openai":
+        body = {"model": options.model, "prompt": "1", "max_tokens": 1}
+        return Probe(b"/v1/completions", msgspec.json.encode(body))
+    # This route takes any model, decoupled or not.
+    path = f"/v2/models/{options.model}/generate_stream".encode()
+    return Probe(path, msgspec.json.encode({"text_input": "1", _TOKEN_LIMIT[options.inputs]: 1}))

@@ -1,0 +1,168 @@
+"""`trtllm-serve`, as the data plane sees it."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from tandem.engines.fields import (
+    FALSE,
+    NULL_OR_FALSE,
+    NULL_OR_ONE,
+    ONE,
+    TRUE,
+    Fields,
+    has_one_prompt,
+    has_only,
+    is_true,
+    raw,
+    without,
+)  # fmt: skip
+from tandem.engines.handoffs import TwoStep
+from tandem.engines.wire import OPENAI_ROUTES, Probe, Pulse, Sample, Series, Wire, WireOptions
+
+_WANTED = Series.pattern(
+    "(?:trtllm_)?",
+    """request_success_total generation_tokens_total num_requests_running num_requests_waiting
+    kv_cache_utilization""",
+)
+_COMPLETIONS, _CHAT = b"/v1/completions", b"/v1/chat/completions"
+_PARAMETERS, _TOKENS = "disaggregated_params", "prompt_token_ids"
+_CONTEXT_ONLY = raw({"request_type": "context_only"})
+_UNFINISHED = ("length", "not_finished")
+# One sequence is handed over, without its first token's log probability or the prompt's text.
+_CARRIED_ONLY_AS = {
+    "n": NULL_OR_ONE,
+    "best_of": NULL_OR_ONE,
+    "use_beam_search": NULL_OR_FALSE,
+    "echo": NULL_OR_FALSE,
+    "logprobs": NULL_OR_FALSE,
+}
+_NOT_FOR_ONE_TOKEN = ("stream_options", "min_tokens", "max_completion_tokens")
+
+Json = dict[str, Any]
+
+
+class Options(WireOptions):
+    model: str = "default"  # every request must name one
+
+
+def read_metrics(text: bytes) -> Sample:
+    """Release 1.2 has only the count of ended requests."""
+    series = Series(text, _WANTED)
+    return Sample(
+        progress=series.total("request_success_total") + series.total("generation_tokens_total"),
+        running=int(series.total("num_requests_running")),
+        waiting=int(series.total("num_requests_waiting")),
+        kv_usage=max(series.values("kv_cache_utilization"), default=0.0),
+    )
+
+
+class _Step(msgspec.Struct):
+    iter: int
+
+
+def last_step(text: bytes) -> int | None:
+    try:
+        steps = msgspec.json.decode(text, type=list[_Step])
+    except (ValueError, msgspec.MsgspecError):
+        return None
+    return steps[-1].iter if steps else None
+
+
+class _Choice(msgspec.Struct):
+    finish_reason: str | None = None
+    disaggregated_params: Fields | None = None
+
+
+class _Context(msgspec.Struct):
+    choices: tuple[_Choice]
+    prompt_token_ids: Raw = Raw()
+
+
+def _read_context(answer: bytes) -> _Context | None:
+    try:
+        return msgspec.json.decode(answer, type=_Context)
+    except (ValueError, msgspec.MsgspecError):
+        return None
+
+
+class ContextFirst(TwoStep):
+    shows_held_blocks = False
+
+    def __init__(self, model: str) -> None:
+        self._model = raw(model)
+
+    def carries(self, path: bytes, fields: Fields) -> bool:
+        return path in (_COMPLETIONS, _CHAT) and has_only(fields, _CARRIED_ONLY_AS) and has_one_prompt(fields)
+
+    def for_prefill(self, path: bytes, fields: Fields) -> Fields:
+        return without(fields, ["stream_options"]) | {"stream": FALSE, _PARAMETERS: _CONTEXT_ONLY}
+
+    def at_prefill(self, fields: Fields, host: str) -> Fields:
+        return (
+            {_PARAMETERS: _CONTEXT_ONLY} if b'"context_only"' in bytes(fields.get(_PARAMETERS, b"")) else {}
+        )
+
+    def parameters(self, answer: bytes) -> Raw | None:
+        context = _read_context(answer)
+        if context is None or context.choices[0].finish_reason not in _UNFINISHED:
+            return None
+        given, tokens = context.choices[0].disaggregated_params or {}, context.prompt_token_ids
+        if bytes(given.get("ctx_request_id", b"null")) == b"null" or not bytes(tokens).startswith(b"["):
+            return None
+        return raw({_PARAMETERS: given | {"request_type": raw("generation_only")}, _TOKENS: tokens})
+
+    def final_answer(self, path: bytes, fields: Fields, answer: bytes) -> bytes | None:
+        context = _read_context(answer)
+        if context is None or context.choices[0].finish_reason in (None, *_UNFINISHED):
+            return None
+        whole: Json = msgspec.json.decode(answer)
+        whole.pop(_TOKENS, None)
+        whole["choices"][0].pop(_PARAMETERS, None)
+        if not is_true(fields, "stream"):
+            return msgspec.json.encode(whole)
+        chunks = _as_chunks(whole, msgspec.json.decode(fields.get("stream_options", b"null")))
+        return b"".join(b"data: %b\n\n" % event for event in (*map(msgspec.json.encode, chunks), b"[DONE]"))
+
+    def for_decode(self, path: bytes, fields: Fields, parameters: Raw) -> Fields:
+        given = msgspec.json.decode(parameters, type=Fields)
+        # Prefill's tokens, so that decode continues the very prompt whose KV it gets.
+        return fields | {
+            _PARAMETERS: given[_PARAMETERS],
+            _TOKENS if path == _CHAT else "prompt": given[_TOKENS],
+        }
+
+    def for_release(self, path: bytes, fields: Fields, parameters: Raw) -> Fields:
+        short = without(fields, _NOT_FOR_ONE_TOKEN) | {"stream": FALSE, "max_tokens": ONE}
+        return self.for_decode(path, short, parameters)
+
+    def proof(self, tokens: list[int]) -> tuple[bytes, Fields]:
+        body = {"model": self._model, "prompt": raw(tokens), "max_tokens": raw(2), "ignore_eos": TRUE}
+        return _COMPLETIONS, body
+
+
+def _as_chunks(whole: Json, options: object) -> list[Json]:
+    usage, choice = whole.pop("usage", None), whole["choices"][0]
+    if "message" in choice:
+        whole["object"], choice["delta"] = "chat.completion.chunk", choice.pop("message")
+        for index, call in enumerate(choice["delta"].get("tool_calls") or ()):
+            call["index"] = index
+    # Its own streams report usage whenever stream_options are given, unless those say no.
+    counted = isinstance(options, dict) and options.get("include_usage", True)
+    return [whole, whole | {"choices": [], "usage": usage}] if counted else [whole]
+
+
+def build(options: Options) -> Wire:
+    # /health_generate sends a chat, which a model with no chat template refuses.
+    probe = {"model": options.model, "prompt": "1", "max_tokens": 1, "temperature": 0}
+    return Wire(
+        routes=OPENAI_ROUTES,
+        probes={"generate": Probe(_COMPLETIONS, msgspec.json.encode(probe))},
+        read_metrics=read_metrics,
+        metrics_path=b"/prometheus/metrics",
+        pulse=Pulse(b"/metrics", last_step),
+        default_slots=2048,
+        blames_clients=True,
+        handoff=ContextFirst(options.model),
+    )
