@@ -1322,6 +1322,40 @@ spec:
                   networkPolicy:
                     description: 'Close all ports of engine pods but 8000 and 8001 to pods outside this service. Default: true.'
                     type: boolean
+                  gateway:
+                    properties:
+                      name:
+                        description: The Gateway to attach to.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                      namespace:
+                        maxLength: 63
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                        type: string
+                        description: 'Its namespace. Default: the service''s.'
+                      sectionName:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                        description: 'One of its listeners. Default: all.'
+                      hostnames:
+                        description: 'The host names to answer for. Default: the listener''s.'
+                        items:
+                          maxLength: 253
+                          pattern: ^(\*\.)?[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          type: string
+                        maxItems: 16
+                        type: array
+                      path:
+                        description: 'The prefix to serve under, such as /qwen. The gateway removes it. Default: /.'
+                        maxLength: 1024
+                        pattern: ^(/|(/[-A-Za-z0-9_~][-A-Za-z0-9_~.]*)+/?)$
+                        type: string
+                    required:
+                    - name
+                    type: object
+                    description: Makes an HTTPRoute to the service. Needs Gateway API.
                 type: object
                 description: How clients reach the service.
               health:

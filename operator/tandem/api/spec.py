@@ -21,6 +21,7 @@ from tandem.api.base import (
     cel,
 )
 from tandem.api.core import EnvFrom, EnvVar, Reference, Resources
+from tandem.api.gateway import Gateway
 from tandem.api.rollout import ONE_SOURCE_OF_REPLICAS, Autoscale, Budget, Rollout
 from tandem.api.topology import (
     Events,
@@ -247,6 +248,8 @@ class Expose(Model):
     """Bearer keys that router and sidecars require. Edits to the Secret apply without a restart."""
     network_policy: bool = True
     """Close all ports of engine pods but 8000 and 8001 to pods outside this service."""
+    gateway: Gateway | None = None
+    """Makes an HTTPRoute to the service. Needs Gateway API."""
 
 
 class Health(Model):

@@ -9,7 +9,7 @@ import yaml
 
 from tandem import __version__
 from tandem.api.rollout_rules import replicas
-from tandem.cli import manifests
+from tandem.cli import installation, manifests
 from tandem.render.budgets import budgets
 from tandem.render.image import TandemImage
 from tandem.render.pool import freeze, workloads
@@ -25,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=f"tandem:{__version__}",
         help="the image of routers and sidecars (default: %(default)s)",
     )
+    installation.add_registry_prefix(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     manifests.report(loaded.findings)
     if not loaded.valid:
         return 1
-    image, children = TandemImage(args.image), []
+    image, children = TandemImage(args.image, registry_prefix=args.registry_prefix), []
     for service in loaded.services:
         children += shared(service, image) + budgets(service, service.roles)
         for role in service.roles:

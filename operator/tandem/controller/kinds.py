@@ -38,5 +38,7 @@ CHILDREN: Final = {
         Kind("apps/v1", "Deployment", "deployments"),
         Kind("scheduling.volcano.sh/v1beta1", "PodGroup", "podgroups", optional=True),
         Kind("apps/v1", "StatefulSet", "statefulsets"),
+        Kind("gateway.networking.k8s.io/v1", "HTTPRoute", "httproutes", optional=True),
+        Kind("monitoring.coreos.com/v1", "PodMonitor", "podmonitors", optional=True),
     )
 }

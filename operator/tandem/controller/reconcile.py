@@ -21,9 +21,9 @@ from tandem.plan.finding import Finding
 from tandem.plan.objects import Key, Object, is_deleting, is_ready, key_of, name_of, owns, role_of, status_of
 from tandem.plan.progress import time_left
 from tandem.plan.replicas import WORKLOADS
+from tandem.plan.route import route_warnings
 from tandem.plan.status import Event, Observation, next_status
 from tandem.plan.warnings import spec_warnings
-from tandem.render import gangs
 from tandem.render.check import check
 from tandem.render.image import TandemImage
 from tandem.render.pool import UnknownFormat
@@ -47,6 +47,7 @@ class _Outcome:
     plan: Plan | None = None
     obstacles: list[Finding] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
+    warnings: list[Finding] = field(default_factory=list)
     look_again: bool = False
 
 
@@ -78,6 +79,7 @@ class Reconciler:
                 await self._converge(raw, checked.service, outcome)
                 frozen = outcome.plan.frozen if outcome.plan else {}
                 warnings += spec_warnings(checked.service, checked.warnings, frozen, self._image)
+                warnings += outcome.warnings
             status = await self._report(raw, checked.service, outcome, warnings)
         except _Superseded:
             return 0
@@ -112,6 +114,7 @@ class Reconciler:
     async def _converge(self, raw: Object, service: Service, outcome: _Outcome) -> None:
         children, pods = self._world.children(raw), self._world.pods(key_of(raw))
         scene = self._scene(raw, pods)
+        outcome.warnings += route_warnings(children)
         try:
             plan = outcome.plan = plan_children(raw, service, self._image, children, pods, scene)
             if plan.is_empty:
@@ -134,11 +137,11 @@ class Reconciler:
             outcome.obstacles += [obstacles.name_taken(raw, obj) for obj in (*strangers, *leaving)]
             outcome.look_again = True
             plan = plan.repairs_only()
-        gang = service.spec.scheduling.gang
-        if gang in gangs.APIS and await self._cluster.get(f"/apis/{gangs.APIS[gang]}") is None:
-            outcome.obstacles.append(obstacles.missing_integration(gang, gangs.APIS[gang]))
-            outcome.look_again = True
-            plan = plan.repairs_only()
+        for api, missing in obstacles.integrations(service):
+            if await self._cluster.get(f"/apis/{api}") is None:
+                outcome.obstacles.append(missing)
+                outcome.look_again = True
+                plan = plan.repairs_only()
         if not plan.is_empty:
             await self._carry_out(raw, plan, outcome, runs=bool(children))
 
@@ -152,7 +155,7 @@ class Reconciler:
             # The API server alone can check a podTemplate, and half of a change must not reach what runs.
             for write in writes:
                 kind = write.wanted["kind"]
-                if not write.is_repair and (kind in WORKLOADS or (runs and kind == "Service")):
+                if not write.is_repair and (kind in WORKLOADS or (runs and kind in ("Service", "HTTPRoute"))):
                     await self._writer.rehearse(write)
             for child in plan.discard:
                 await self._writer.delete(child)

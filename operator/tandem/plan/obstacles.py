@@ -1,12 +1,16 @@
 """Why a service's children cannot be made as its spec asks."""
 
+from collections.abc import Iterator
+
 from tandem.api import names
 from tandem.api.faults import Fault
+from tandem.api.service import Service
 from tandem.plan.children import Plan, Write
 from tandem.plan.finding import Finding, Level
 from tandem.plan.objects import Object, controller_of, is_deleting, name_of, role_of, title
 from tandem.plan.replicas import WORKLOADS
 from tandem.plan.status import Event
+from tandem.render import gangs
 
 
 def invalid(fault: Fault) -> Finding:
@@ -18,9 +22,19 @@ def unreadable(cause: str) -> Finding:
     return Finding(Level.STUCK, "UnknownRevision", "a later release froze this revision", cause, fix)
 
 
-def missing_integration(gang: str, api: str) -> Finding:
-    headline = f"spec.scheduling.gang: {gang.capitalize()} is not installed: the cluster has no API {api}"
-    return Finding(Level.STUCK, "MissingIntegration", headline, fix="install it, or remove spec.scheduling")
+def integrations(service: Service) -> Iterator[tuple[str, Finding]]:
+    """Each API of another project that the spec needs, and what to say if the cluster lacks it."""
+
+    def needs(api: str, project: str, path: str, setting: str) -> tuple[str, Finding]:
+        headline = f"{path}: {project} is not installed: the cluster has no API {api}"
+        return api, Finding(
+            Level.STUCK, "MissingIntegration", headline, fix=f"install it, or remove {setting}"
+        )
+
+    if (gang := service.spec.scheduling.gang) in gangs.APIS:
+        yield needs(gangs.APIS[gang], gang.capitalize(), "spec.scheduling.gang", "spec.scheduling")
+    if service.spec.expose.gateway:
+        yield needs("gateway.networking.k8s.io/v1", "Gateway API", "spec.expose.gateway", "the field")
 
 
 def paused(plan: Plan) -> Finding:
@@ -53,6 +67,8 @@ def refused(write: Write, status: int, message: str) -> Finding | None:
             path += "" if role == names.ROUTER else f" (or spec.podTemplate, or spec.{role})"
         elif write.wanted["kind"] == "Service":
             path = "spec.expose"
+        elif write.wanted["kind"] == "HTTPRoute":
+            path = "spec.expose.gateway"
         return Finding(Level.STUCK, "InvalidSpec", f"{path}: the API server refuses {child}", message)
     if status == 403:
         reason = "QuotaExceeded" if "quota" in message else "Forbidden"

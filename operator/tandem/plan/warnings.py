@@ -30,3 +30,7 @@ def spec_warnings(
         if pool["sidecarImage"] != image.reference:
             headline = f"{role} pods run the sidecar {pool['sidecarImage']}, not {image.reference}"
             yield Finding(Level.PROGRESS, "OutdatedSidecar", headline, fix=fix)
+        if not service.spec.engine.image and pool.get("registryPrefix", "") != image.registry_prefix:
+            source = pool.get("registryPrefix", "its makers")
+            headline = f"{role} pods pull the engine from {source}, as before the registry prefix changed"
+            yield Finding(Level.PROGRESS, "OutdatedRegistry", headline, fix=fix)

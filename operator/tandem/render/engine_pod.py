@@ -64,7 +64,7 @@ def bare_pod(service: Service, role: Role, image: TandemImage) -> Object:
         labels=labels(service, role)
         | {"llm-d.ai/role": role}
         | ({names.MEMBER_LABEL: "true"} if group_env else names.LEADER),
-        image=spec.image or engine.image(service.engine_version, service.vendor(role)),
+        image=spec.image or image.mirrored(engine.image(service.engine_version, service.vendor(role))),
         command=literals(spec.command or launch.command),
         args=literals(launch.args),
         env=group_env + _env(launch, service.env(role)),

@@ -53,6 +53,8 @@ def freeze(service: Service, role: Role, image: TandemImage) -> Object:
         "hardware": " ".join([*service.gpus(role), *filter(None, [service.gpu(role).product])]),
         "size": nodes * (sum(service.gpus(role).values()) or 1),
     }
+    if image.registry_prefix:
+        frozen["registryPrefix"] = image.registry_prefix
     if nodes == 1:
         return frozen | {"deployment": workload}
     group = gangs.pod_group(scheduling, own, pod, nodes)

@@ -16,6 +16,7 @@ from tandem.render import metadata, proxy
 from tandem.render.image import TandemImage
 from tandem.render.merge import merge
 from tandem.render.overlay import overlay
+from tandem.render.route import http_route
 from tandem.render.template import Object, fill
 
 ROUTER_PATCH = "spec.router.podTemplate"
@@ -52,6 +53,8 @@ def shared(service: Service, image: TandemImage, roles: Iterable[Role] | None = 
     if expose.network_policy:
         own = metadata.child(service, names.network_policy(name))
         children.append(fill("network-policy", metadata=own, service=name))
+    if expose.gateway:
+        children.append(http_route(service, expose.gateway))
     return [*children, _router(service, image)]
 
 

@@ -1,0 +1,23 @@
+"""The PodMonitor that has Prometheus Operator scrape a service's pods."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tandem.api.service import Service
+from tandem.render import metadata
+from tandem.render.template import Object, fill
+
+
+@dataclass(frozen=True)
+class Monitoring:
+    """The installation's choice."""
+
+    enabled: bool = True
+    labels: Mapping[str, str] = field(default_factory=dict)  # by which a Prometheus selects monitors
+
+
+def pod_monitor(service: Service, monitoring: Monitoring) -> Object:
+    labels = {**monitoring.labels, **metadata.labels(service)}
+    # Not NAME: a PodMonitor that someone wrote for the service would have that name, and stall it.
+    own = metadata.child(service, f"{service.name}-tandem", labels)
+    return fill("pod-monitor", metadata=own, service=service.name)

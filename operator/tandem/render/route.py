@@ -1,0 +1,32 @@
+"""The HTTPRoute that leads from a Gateway to a service's routers."""
+
+import math
+from typing import Final
+
+from tandem.api.gateway import Gateway
+from tandem.api.service import Service
+from tandem.api.units import seconds
+from tandem.render import metadata
+from tandem.render.template import Object, fill
+
+# The router's time-out must come first: it tells the client which field to raise.
+_MARGIN: Final = 30
+_MOST_HOURS: Final = 99_999  # five digits are all that Gateway API takes
+
+
+def http_route(service: Service, gateway: Gateway) -> Object:
+    return fill(
+        "http-route",
+        metadata=metadata.child(service, service.name),
+        parent=gateway.model_dump(by_alias=True, exclude_none=True, exclude={"hostnames", "path"}),
+        hostnames=gateway.hostnames,
+        path=gateway.path.rstrip("/") or "/",
+        service=service.name,
+        port=service.spec.expose.port,
+        timeout=_duration(math.ceil(seconds(service.spec.router.request_timeout)) + _MARGIN),
+    )
+
+
+def _duration(total: int) -> str:
+    parts = {"h": min(total // 3600, _MOST_HOURS), "m": total // 60 % 60, "s": total % 60}
+    return "".join(f"{count}{unit}" for unit, count in parts.items() if count)
