@@ -12,9 +12,11 @@ from tandem import __version__
 COMMANDS = {
     "validate": "check InferenceService files, offline",
     "render": "print the objects that an InferenceService becomes, offline",
+    "diff": "say which pools an edit restarts, why, and on how many GPUs",
     "schema": "print the resource's JSON Schema, for editors",
     "status": "show a service's pools, pods, KV pairs and problems",
     "verify": "run a KV hand-off now and print what moved",
+    "restart": "roll a service's engines, or retry a failed rollout",
     "operator": "run the controller",
     "router": "run a router",
     "sidecar": "run an engine's sidecar",

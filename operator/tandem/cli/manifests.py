@@ -22,7 +22,7 @@ from tandem.render.check import check
 
 # `kubectl apply` keeps a copy of the object in an annotation, and this is the limit for those.
 MAX_OBJECT_BYTES: Final = 256 << 10
-_LAST_APPLIED: Final = "kubectl.kubernetes.io/last-applied-configuration"
+LAST_APPLIED: Final = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 @dataclass(frozen=True)
@@ -164,9 +164,7 @@ def _applied_bytes(raw: dict[str, Any], metadata: dict[str, Any]) -> int:
     """What the annotations would hold: the user's own, and kubectl's copy of the object."""
     stated = metadata.get("annotations")
     own = (
-        {key: text for key, text in stated.items() if key != _LAST_APPLIED}
-        if isinstance(stated, dict)
-        else {}
+        {key: text for key, text in stated.items() if key != LAST_APPLIED} if isinstance(stated, dict) else {}
     )
     copy = raw | {"metadata": metadata | {"annotations": own}}
     return len(json.dumps([own, copy], separators=(",", ":"), ensure_ascii=False).encode(errors="replace"))

@@ -27,11 +27,16 @@ _DATA: Final = b"\x00"
 _FORBIDDEN: Final = "forbidden: you need the verbs get and create on pods/portforward"
 
 
-async def read_service(cluster: Cluster, key: Key) -> tuple[Object, list[Object]]:
-    """The InferenceService and its pods."""
+async def get_service(cluster: Cluster, key: Key) -> Object:
     service = await cluster.get(INFERENCE_SERVICE.path(*key))
     if service is None:
         raise ClusterError(await _not_found(cluster, key), 404)
+    return service
+
+
+async def read_service(cluster: Cluster, key: Key) -> tuple[Object, list[Object]]:
+    """The InferenceService and its pods."""
+    service = await get_service(cluster, key)
     selector = {"labelSelector": f"{names.MANAGED},{names.SERVICE_LABEL}={key.name}"}
     pages = cluster.pages(POD.path(key.namespace), selector)
     return service, unfinished([pod async for page in pages for pod in page["items"]])
