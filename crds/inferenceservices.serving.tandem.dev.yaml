@@ -210,6 +210,7 @@ spec:
                     - vllm
                     - sglang
                     - trtllm
+                    - triton
                     - llamacpp
                     type: string
                   version:
@@ -368,12 +369,13 @@ spec:
                         - eagle3
                         - mtp
                         - medusa
+                        - lookahead
                         type: string
                       model:
                         maxLength: 1024
                         pattern: ^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)?|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/[^\x00-\x1f]*)?|file:///[^\x00-\x1f]+)$
                         type: string
-                        description: The draft model or head, written as model.uri. ngram and mtp need none.
+                        description: The draft model or head, written as model.uri. ngram, mtp and lookahead need none, nor does an engine that was built with its heads.
                       tokens:
                         description: 'Tokens proposed in one step. Default: 3.'
                         maximum: 256
@@ -396,6 +398,40 @@ spec:
                     description: More keys for TensorRT-LLM's options file, or for the model.yaml of Triton's LLM API model.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                  triton:
+                    properties:
+                      repository:
+                        description: 'llmapi: model.uri is a Hugging Face checkpoint. templates: it holds prebuilt engines, and the image''s config.pbtxt templates are filled. provided: it is a finished model repository. Default: llmapi.'
+                        enum:
+                        - llmapi
+                        - templates
+                        - provided
+                        type: string
+                      tokenizer:
+                        maxLength: 1024
+                        pattern: ^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)?|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/[^\x00-\x1f]*)?|file:///[^\x00-\x1f]+)$
+                        type: string
+                        description: The tokenizer's repository or folder, written as model.uri. For templates, and the OpenAI front end.
+                      parameters:
+                        description: 'The templates'' keys by model, such as {tensorrt_llm: {batch_scheduler_policy: max_utilization}}.'
+                        type: object
+                        additionalProperties:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                      disaggregated:
+                        description: 'With templates: a context and a generation model on GPUs of their own, inside each pod. Default: false.'
+                        type: boolean
+                      frontend:
+                        description: 'kserve serves the /v2 routes. openai adds the /v1 routes, for templates and provided. Default: kserve.'
+                        enum:
+                        - kserve
+                        - openai
+                        type: string
+                      grpc:
+                        description: 'Serve gRPC on port 8201 of the Service NAME-decode, past the router and the sidecar. Default: false.'
+                        type: boolean
+                    type: object
+                    description: Triton's model repository and front ends.
                 type: object
                 description: The inference server that runs it.
               kv:

@@ -76,6 +76,8 @@ class Service:
             yield f"spec.model.adapters[{index}].uri", adapter.uri
         if (speculative := self.spec.engine.speculative) and speculative.model:
             yield "spec.engine.speculative.model", speculative.model
+        if (triton := self.spec.engine.triton) and triton.tokenizer:
+            yield "spec.engine.triton.tokenizer", triton.tokenizer
 
     @property
     def downloads(self) -> bool:

@@ -8,7 +8,6 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field
 
 from tandem.api.base import (
-    SUBDOMAIN,
     Count,
     DataKey,
     Duration,
@@ -17,6 +16,7 @@ from tandem.api.base import (
     Opaque,
     Positive,
     Quantity,
+    Uri,
     Word,
     cel,
 )
@@ -33,14 +33,11 @@ from tandem.api.topology import (
     Scheduling,
     Volume,
 )
-
-_REPOSITORY = r"[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)?"
-URI = rf"^(hf://{_REPOSITORY}|pvc://{SUBDOMAIN}(/[^\x00-\x1f]*)?|file:///[^\x00-\x1f]+)$"
+from tandem.api.triton import Triton
 
 # Text that follows a flag on a command line, and so must not look like one.
 Value = Annotated[str, Field(max_length=1024, pattern=r"^[^-\x00-\x1f][^\x00-\x1f]*$")]
 Vendor = Literal["nvidia", "amd", "intel", "ascend", "none"]
-Uri = Annotated[str, Field(max_length=1024, pattern=URI)]
 
 
 class TokenSecret(Model):
@@ -95,10 +92,11 @@ class ModelSpec(Model):
 
 
 class Speculative(Model):
-    method: Literal["ngram", "draft", "eagle", "eagle3", "mtp", "medusa"]
+    method: Literal["ngram", "draft", "eagle", "eagle3", "mtp", "medusa", "lookahead"]
     """What proposes tokens."""
     model: Uri | None = None
-    """The draft model or head, written as model.uri. ngram and mtp need none."""
+    """The draft model or head, written as model.uri. ngram, mtp and lookahead need none, nor does an
+    engine that was built with its heads."""
     tokens: Annotated[int, Field(ge=1, le=256)] = 3
     """Tokens proposed in one step."""
     extra: Opaque = Field(default_factory=dict)
@@ -106,7 +104,7 @@ class Speculative(Model):
 
 
 class EngineSpec(Model):
-    type: Literal["vllm", "sglang", "trtllm", "llamacpp"] = "vllm"
+    type: Literal["vllm", "sglang", "trtllm", "triton", "llamacpp"] = "vllm"
     """The inference server. Each refuses the fields that it cannot honour."""
     version: Word | None = None
     """Chooses flags and the default image: "0.33.0" for vLLM, "b9222" for llama.cpp, "26.07" for Triton.
@@ -127,6 +125,8 @@ class EngineSpec(Model):
     """What enforces JSON schemas and grammars, such as xgrammar. Default: the engine's choice."""
     options: Opaque = Field(default_factory=dict)
     """More keys for TensorRT-LLM's options file, or for the model.yaml of Triton's LLM API model."""
+    triton: Triton | None = None
+    """Triton's model repository and front ends."""
 
 
 class Transfer(Model):

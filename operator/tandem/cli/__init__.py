@@ -20,6 +20,7 @@ COMMANDS = {
     "operator": "run the controller",
     "router": "run a router",
     "sidecar": "run an engine's sidecar",
+    "prepare": "make an engine's files at the start of its pod",
     "drain": "tell the sidecar of this pod to start draining",
 }
 

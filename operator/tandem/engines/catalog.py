@@ -12,12 +12,14 @@ from tandem.engines import offers
 from tandem.engines.interface import Engine
 from tandem.engines.llamacpp.engine import LLAMACPP
 from tandem.engines.sglang.engine import SGLANG
+from tandem.engines.triton.engine import TRITON
 from tandem.engines.trtllm.engine import TRTLLM
 from tandem.engines.vllm.engine import VLLM
 
+_BY_TYPE: Final = {"vllm": VLLM, "sglang": SGLANG, "trtllm": TRTLLM, "triton": TRITON, "llamacpp": LLAMACPP}
 ENGINES: Final[dict[str, Engine]] = {
     name: dataclasses.replace(engine, rules=(functools.partial(offers.faults, engine), *engine.rules))
-    for name, engine in {"vllm": VLLM, "sglang": SGLANG, "trtllm": TRTLLM, "llamacpp": LLAMACPP}.items()
+    for name, engine in _BY_TYPE.items()
 }
 
 

@@ -40,6 +40,16 @@ class Folder:
 
 
 @dataclass(frozen=True)
+class Step:
+    """A program that writes to one of the engine's folders before the engine starts. It sees `files` too."""
+
+    name: str
+    command: Sequence[str]
+    folder: Folder
+    in_engine_image: bool = False  # else in Tandem's
+
+
+@dataclass(frozen=True)
 class Launch:
     """How one pool's engine is started. Strings are plain text: rendering escapes them."""
 
@@ -55,6 +65,8 @@ class Launch:
     on_start: Sequence[str] = ()  # a command beside each start of the engine
     folders: Sequence[Folder] = ()
     ports: Mapping[str, int] = field(default_factory=dict)  # by name, where other pods are to find them
+    public_ports: Mapping[str, int] = field(default_factory=dict)  # those of them that clients call
+    steps: Sequence[Step] = ()
     sidecar_args: Sequence[str] = ()  # more words for `tandem sidecar`
 
 

@@ -28,6 +28,8 @@ def _fields(engine: Engine, service: Service) -> Iterator[Fault]:
     if "options" not in engine.fields:
         rows = [(path, options, "has no options file") for path, options in service.option_sets()]
         yield from refused(engine.title, rows, "use args, or set spec.engine.type")
+    if service.spec.engine.triton and "triton" not in engine.fields:
+        yield Fault("spec.engine.triton", f"is not read by {engine.title}", "set engine.type to triton")
 
 
 def _connector(engine: Engine, service: Service) -> Iterator[Fault]:

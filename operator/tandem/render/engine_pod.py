@@ -11,7 +11,7 @@ from tandem.api.units import seconds
 from tandem.engines.catalog import ENGINES
 from tandem.engines.interface import FILES_MOUNT, LEADER_VARIABLE, RANK_VARIABLE, Expanded, Launch
 from tandem.plan.revision import kv_key, revision
-from tandem.render import gangs, metadata, proxy, storage
+from tandem.render import gangs, metadata, proxy, steps, storage
 from tandem.render.image import TandemImage
 from tandem.render.merge import merge
 from tandem.render.overlay import overlay
@@ -59,12 +59,13 @@ def bare_pod(service: Service, role: Role, image: TandemImage) -> Object:
     product_label = PRODUCT_LABELS.get(service.vendor(role))
     sidecar = proxy.container(service, image, names.SIDECAR, _sidecar_args(service, role, launch))
     sidecar["env"] += group_env
+    engine_image = spec.image or image.mirrored(engine.image(service.engine_version, service.vendor(role)))
     own = fill(
         "engine-pod",
         labels=labels(service, role)
         | {"llm-d.ai/role": role}
         | ({names.MEMBER_LABEL: "true"} if group_env else names.LEADER),
-        image=spec.image or image.mirrored(engine.image(service.engine_version, service.vendor(role))),
+        image=engine_image,
         command=literals(spec.command or launch.command),
         args=literals(launch.args),
         env=group_env + _env(launch, service.env(role)),
@@ -81,7 +82,8 @@ def bare_pod(service: Service, role: Role, image: TandemImage) -> Object:
         files_mount=FILES_MOUNT,
         run_dir=RUN_DIR,
     )
-    base = merge({"spec": proxy.pod_spec(service, image) | {"initContainers": [sidecar]}}, own, "engine-pod")
+    first = [sidecar, *steps.containers(launch, engine_image, image)]
+    base = merge({"spec": proxy.pod_spec(service, image) | {"initContainers": first}}, own, "engine-pod")
     return merge(base, gangs.pod_patch(service.spec.scheduling), "spec.scheduling")
 
 

@@ -11,7 +11,7 @@ from tandem.api.rollout_rules import may_sleep
 from tandem.api.service import Service
 from tandem.api.spec import Pool
 from tandem.api.units import amount, seconds
-from tandem.engines.catalog import needs_prefill
+from tandem.engines.catalog import ENGINES, needs_prefill
 from tandem.render import metadata, proxy
 from tandem.render.image import TandemImage
 from tandem.render.merge import merge
@@ -40,19 +40,20 @@ def shared(service: Service, image: TandemImage, roles: Iterable[Role] | None = 
             selector=metadata.selector(service, names.ROUTER),
             type=expose.service_type,
             port=expose.port,
+            others={},
         ),
         fill("members", metadata=metadata.child(service, names.members(name)), selector=member),
     ]
     wanted = set(service.roles if roles is None else roles)
+    public = ENGINES[service.spec.engine.type].launch(service, "decode").public_ports
     for role in (role for role in names.ROLES if role in wanted):
         own = metadata.child(service, names.pool_service(name, role), metadata.labels(service, role))
         selector = member | metadata.selector(service, role)
-        children.append(
-            fill("service", metadata=own, selector=selector, type="ClusterIP", port=state.INFERENCE_PORT)
-        )
+        ports = {"port": state.INFERENCE_PORT, "others": public if role == "decode" else {}}
+        children.append(fill("service", metadata=own, selector=selector, type="ClusterIP", **ports))
     if expose.network_policy:
         own = metadata.child(service, names.network_policy(name))
-        children.append(fill("network-policy", metadata=own, service=name))
+        children.append(fill("network-policy", metadata=own, service=name, others=public))
     if expose.gateway:
         children.append(http_route(service, expose.gateway))
     return [*children, _router(service, image)]

@@ -1,5 +1,6 @@
 """The fields and flags that SGLang cannot honour."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Final
 
@@ -86,6 +87,14 @@ def names_can_be_told_apart(service: Service) -> Iterator[Fault]:
             yield warning(path, reason, f'have clients send "{name}:{adapter.name}"')
 
 
+def flags_exist(service: Service) -> Iterator[Fault]:
+    """The parser keeps each removed flag in order to refuse it, so none passes for a longer one."""
+    certain = HISTORY.covers(service.engine_version)
+    for fault in FLAGS.exist_in_the_version(service):
+        removed = certain and fault.fix in HISTORY.replacements.values()
+        yield dataclasses.replace(fault, severity="error") if removed else fault
+
+
 def flags_are_spelled_with_dashes(service: Service) -> Iterator[Fault]:
     for base, words in service.arg_lists():
         for index, word in enumerate(words):
@@ -114,7 +123,7 @@ def prefills_port_is_closed(service: Service) -> Iterator[Fault]:
 RULES: Final[tuple[Rule, ...]] = (
     version_is_supported,
     other_vendors_name_an_image,
-    FLAGS.exist_in_the_version,
+    flags_exist,
     flags_are_spelled_with_dashes,
     fields_have_a_meaning,
     choices_exist,

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Final
 
@@ -55,6 +56,7 @@ _KNOWN: Final = frozenset(
     kv_cache_config.tokens_per_block kv_cache_config.use_kv_cache_manager_v2 kv_cache_config.use_uvm
     """.split()  # noqa: SIM905
 )
+_BEFORE_ADA: Final = re.compile(r"\b(V100S?|T4|A(2|10G?|16|30|40|100|800|[2456]000))\b")
 _POLICIES: Final = ("GUARANTEED_NO_EVICT", "MAX_UTILIZATION", "STATIC_BATCH")
 
 
@@ -76,6 +78,8 @@ def platform_faults(service: Service) -> Iterator[Fault]:
             (f"{base}.nodes", shape.nodes > 1, "spans nodes only under an MPI launcher, and Tandem has none"),
             (f"{base}.data", shape.data > 1, "runs one copy a server, so replicas gives more"),
         ]
+        if spec.kv.dtype == "fp8" and _BEFORE_ADA.search(product := service.gpu(role).product or ""):
+            rows.append(("spec.kv.dtype", True, f"has fp8 only from Ada on, and {product} is older"))
         if offload := service.offload(role):
             keys = offload.model_dump(by_alias=True, exclude_defaults=True, exclude={"cpu"})
             rows += [(service.offload_path(role, key), True, "has one tier, sized by cpu") for key in keys]

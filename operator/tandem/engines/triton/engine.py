@@ -1,0 +1,22 @@
+"""Triton with the TensorRT-LLM back end, as the control plane sees it."""
+
+from typing import Final
+
+from tandem.engines.interface import Engine
+from tandem.engines.triton import launch, rules, template_rules
+from tandem.engines.triton.flags import FLAGS
+from tandem.engines.trtllm.sizing import sizing
+
+TRITON: Final = Engine(
+    title="Triton",
+    default_version="26.07",
+    version_pattern=r"([0-9]{2}\.[0-9]{2})",
+    image=launch.image,
+    launch=launch.launch,
+    flags=FLAGS,
+    sizing=sizing,
+    rules=(*rules.RULES, template_rules.faults),
+    methods=("ngram", "draft", "eagle", "eagle3", "mtp", "medusa", "lookahead"),
+    built_in=("medusa", "eagle"),
+    fields=frozenset({"options", "triton", "attentionData"}),
+)

@@ -1,0 +1,174 @@
+"""From a spec to the processes of one Triton pod: the server on each rank, or the OpenAI front end."""
+
+import json
+from typing import Final
+
+from tandem.api.names import Role
+from tandem.api.service import Service
+from tandem.api.spec import Vendor
+from tandem.engines import host
+from tandem.engines.flags import stated
+from tandem.engines.interface import FILES_MOUNT, Folder, Launch, Step, engine_options
+from tandem.engines.triton import prepare
+from tandem.engines.triton.flags import FLAGS
+from tandem.engines.triton.repository import DRAFT, ENCODERS, MAIN, Repository, settings, tokenizer
+from tandem.engines.trtllm import options
+
+GRPC_PORT: Final = Launch.port + 1
+METRICS_PORT: Final = Launch.port + 2
+KSERVE_PORT: Final = Launch.port + 3  # of the /v2 routes, where the front end has the engine's own
+TRTLLM: Final = (1, 2)  # the newest in any image that Tandem knows
+
+_IN_IMAGE: Final = f"/app/{prepare.TEMPLATES}"
+_FOLDER: Final = Folder("triton", "/var/lib/tandem/triton")
+_SERVER: Final = "tritonserver"
+_FRONT_END: Final = ("python3", "/opt/tritonserver/python/openai/openai_frontend/main.py")
+# Left alone, mpirun counts the node's cores as slots, and pins each of a few ranks to one core.
+_MPIRUN: Final = ("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none")
+_ORCHESTRATOR: Final = "TRTLLM_ORCHESTRATOR"
+_IMAGE_POOL_BYTES: Final = 300_000_000  # an image's embeddings pass between two models on the GPU
+
+
+def image(version: str, vendor: Vendor) -> str:
+    return f"nvcr.io/nvidia/tritonserver:{version}-trtllm-python-py3"
+
+
+def launch(service: Service, role: Role) -> Launch:
+    triton = settings(service)
+    templated, openai = triton.repository == "templates", triton.frontend == "openai"
+    command, words = (_FRONT_END, _front_end(service)) if openai else _servers(service)
+    grpc = {"grpc": GRPC_PORT} if triton.grpc else {}
+    told = {
+        "model": entry_model(service),
+        "inputs": "llmapi" if runs_the_llm_api(service) else "templates",
+        **({"frontend": "openai", "kserve-port": KSERVE_PORT} if openai else {"metrics-port": METRICS_PORT}),
+    }
+    return Launch(
+        command=command,
+        args=words,
+        env=host.env(service, **_variables(service)),
+        files=_files(service),
+        steps=_steps() if templated else (),
+        max_sequences=_max_sequences(service),
+        shared_memory=host.shared_memory(service, role),
+        memory=host.memory(service, role),
+        folders=[*host.folders(service), *([_FOLDER] if templated else [])],
+        ports=grpc,
+        public_ports=grpc,
+        sidecar_args=engine_options(told),
+    )
+
+
+def entry_model(service: Service) -> str:
+    """The model that takes text, and that the sidecar probes."""
+    form = settings(service).repository
+    if form == "provided":
+        return service.spec.model.name or "ensemble"
+    return MAIN if form == "llmapi" else "ensemble"
+
+
+def runs_the_llm_api(service: Service) -> bool:
+    """The back end's model of this name takes no text, so a repository that is called by it is the other."""
+    return entry_model(service) == MAIN
+
+
+def orchestrates(service: Service) -> bool:
+    """Then one server spawns each engine's ranks, which is how several engines share several GPUs."""
+    triton = settings(service)
+    if runs_the_llm_api(service) or triton.disaggregated:
+        return False
+    asked = any(each.name == _ORCHESTRATOR and each.value == "1" for each in service.env("decode"))
+    several = triton.frontend == "openai" or DRAFT in Repository(service).models
+    return asked or (several and service.gpu_count("decode") > 1)
+
+
+def _repository(service: Service) -> str:
+    places = {"llmapi": f"{_IN_IMAGE}/llmapi", "templates": f"{_FOLDER.path}/{prepare.REPOSITORY}"}
+    return places.get(settings(service).repository, service.source.location)
+
+
+def _servers(service: Service) -> tuple[tuple[str, ...], list[str]]:
+    """NVIDIA's own launch script leaves the server in the background, so its command line is made here."""
+    ranks, llm_api = service.spec.decode.parallelism.gpus, runs_the_llm_api(service)
+    if llm_api and ranks == 1:
+        return (_SERVER,), _server(service, 0)
+    if llm_api:  # this launcher runs the server on rank 0, and a worker on each of the others
+        return _MPIRUN, ["-n", str(ranks), "trtllm-llmapi-launch", _SERVER, *_server(service, 0)]
+    if settings(service).disaggregated:
+        ranks = 1 + sum(map(len, Repository(service).devices().values()))
+    words: list[str] = []
+    for rank in range(1 if orchestrates(service) else ranks):
+        words += [":", "-n", "1", _SERVER, *_server(service, rank)]
+    return _MPIRUN, words[1:]
+
+
+def _server(service: Service, rank: int) -> list[str]:
+    triton, repository = settings(service), Repository(service)
+    # The other ranks never finish loading, and so never open these ports.
+    words = [
+        f"--model-repository={_repository(service)}",
+        *(f"--http-address={Launch.host}", f"--http-port={Launch.port}"),
+        *(f"--metrics-address={Launch.host}", f"--metrics-port={METRICS_PORT}"),
+        f"--grpc-port={GRPC_PORT}" if triton.grpc else "--allow-grpc=false",
+        f"--backend-config=python,shm-region-prefix-name=prefix{rank}_",
+    ]
+    if not runs_the_llm_api(service):  # whose model says through auto-completion whether it streams
+        words.append("--disable-auto-complete-config")
+    if rank:
+        loaded = [name for name in repository.models if name in (*repository.executors, ENCODERS)]
+        words += ["--model-control-mode=explicit", *(f"--load-model={name}" for name in loaded)]
+    images = ENCODERS in repository.models and rank == 0
+    defaults = [f"--cuda-memory-pool-byte-size=0:{_IMAGE_POOL_BYTES}"] if images else []
+    return words + FLAGS.with_users(defaults, service, "decode")
+
+
+def _front_end(service: Service) -> list[str]:
+    owned = {
+        "--model-repository": _repository(service),
+        "--tokenizer": tokenizer(service),
+        "--host": Launch.host,
+        "--openai-port": Launch.port,
+        "--enable-kserve-frontends": True,
+        "--kserve-http-port": KSERVE_PORT,
+        "--kserve-grpc-port": GRPC_PORT,
+    }
+    return [*stated(owned), *FLAGS.with_users(("--backend", "tensorrtllm"), service, "decode")]
+
+
+def _variables(service: Service) -> dict[str, object]:
+    triton = settings(service)
+    if triton.repository == "llmapi":
+        return {"LLM_CONFIG_PATH": f"{FILES_MOUNT}/model.yaml"}
+    if triton.disaggregated:
+        return {_ORCHESTRATOR: 1, "TRTLLM_ORCHESTRATOR_SPAWN_PROCESSES": 0, "TRTLLM_USE_MPI_KVCACHE": 1}
+    return {_ORCHESTRATOR: 1} if orchestrates(service) else {}
+
+
+def _files(service: Service) -> dict[str, str]:
+    form = settings(service).repository
+    if form == "templates":
+        return {"repository.json": json.dumps(Repository(service).plan(), sort_keys=True)}
+    if form == "provided":
+        return {}
+    own = {"model": service.source.location, "backend": "pytorch", "triton_config": {"max_batch_size": 0}}
+    values = options.merged(
+        {"triton_config": {"decoupled": True}}, options.options(service, "decode", TRTLLM), own
+    )
+    return {"model.yaml": options.text(values)}
+
+
+def _steps() -> list[Step]:
+    """The image has the templates and no way to rename a model, so Tandem's own program fills a copy."""
+    plan = f"{FILES_MOUNT}/repository.json"
+    fill = ("tandem", "prepare", "--engine", "triton", "--plan", plan, "--folder", _FOLDER.path)
+    return [
+        Step("copy", ("cp", "-R", _IN_IMAGE, _FOLDER.path), _FOLDER, in_engine_image=True),
+        Step("prepare", fill, _FOLDER),
+    ]
+
+
+def _max_sequences(service: Service) -> int | None:
+    if settings(service).repository != "templates":
+        return options.max_sequences(service, "decode")
+    size = Repository(service).values("ensemble")["triton_max_batch_size"]
+    return int(size) if size.isdecimal() and len(size) < 10 else None
