@@ -3,8 +3,11 @@
 import asyncio
 import logging
 import random
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Final
+
+import msgspec
 
 from tandem.controller.cluster import Cluster, ClusterError
 from tandem.controller.kinds import Kind
@@ -21,65 +24,81 @@ def version(obj: Object) -> int:
     return int(obj["metadata"]["resourceVersion"])
 
 
+class Packed(msgspec.Struct, gc=False):
+    """An object as the store holds it. As dicts, the children of a thousand services take hundreds of MB."""
+
+    uid: str
+    version: int
+    group: Key | None
+    data: bytes
+
+
 class Store:
     """Objects by group. Our own writes enter at once, so no reconcile acts on what preceded them."""
 
     def __init__(self, group_of: Callable[[Object], Key | None], changed: Callable[[Key], None]) -> None:
         self._group_of = group_of
         self._changed = changed
-        self._groups: dict[Key, dict[str, Object]] = {}
-        self._homes: dict[str, Key] = {}  # by UID
+        self._objects: dict[str, Packed] = {}  # by UID
+        self._groups: dict[Key, list[Packed]] = {}
         self.position = 0  # the resource version up to which the watch has reported
 
     def of(self, group: Key) -> list[Object]:
-        return list(self._groups.get(group, {}).values())
+        """Fresh copies."""
+        return [msgspec.json.decode(zlib.decompress(each.data)) for each in self._groups.get(group, ())]
 
     def home(self, uid: str) -> Key | None:
-        return self._homes.get(uid)
+        return self._objects[uid].group if uid in self._objects else None
+
+    def pack(self, obj: Object) -> Packed:
+        group = self._group_of(obj)
+        data = zlib.compress(msgspec.json.encode(obj), 1) if group else b""
+        return Packed(obj["metadata"]["uid"], version(obj), group, data)
 
     def observed(self, event: str, obj: Object) -> None:
         self.position = version(obj)
-        if event == "BOOKMARK" or self._holds_newer(obj["metadata"]["uid"], version(obj)):
+        if event == "BOOKMARK" or self._version(obj["metadata"]["uid"]) > version(obj):
             return
-        groups = {self.forget(obj["metadata"]["uid"]), None if event == "DELETED" else self._keep(obj)}
-        for group in groups:
-            if group:
-                self._changed(group)
+        uid = obj["metadata"]["uid"]
+        self._tell({self.forget(uid)} if event == "DELETED" else self._keep(self.pack(obj)))
 
-    def listed(self, objects: list[Object], position: int) -> None:
+    def listed(self, objects: list[Packed], position: int) -> None:
         """Take a whole list. What is missing from it was deleted while no watch ran."""
-        present = {obj["metadata"]["uid"] for obj in objects}
-        for uid in self._homes.keys() - present:
-            if not self._holds_newer(uid, position) and (group := self.forget(uid)):
-                self._changed(group)
-        for obj in objects:
-            if not self._holds_newer(obj["metadata"]["uid"], version(obj) - 1):
-                self.observed("MODIFIED", obj)
+        missing = self._objects.keys() - {each.uid for each in objects}
+        groups = {self.forget(uid) for uid in missing if self._version(uid) <= position}
+        for each in objects:
+            if self._version(each.uid) < each.version:
+                groups |= self._keep(each)
         self.position = position
+        self._tell(groups)
 
     def wrote(self, obj: Object) -> None:
         # If the watch is already past this write, it may have seen the object's deletion too.
         if version(obj) > self.position:
-            self.forget(obj["metadata"]["uid"])
-            self._keep(obj)
+            self._keep(self.pack(obj))
 
     def forget(self, uid: str) -> Key | None:
-        group = self._homes.pop(uid, None)
-        if group:
-            del self._groups[group][uid]
-            if not self._groups[group]:
-                del self._groups[group]
-        return group
+        held = self._objects.pop(uid, None)
+        if held is None or held.group is None:
+            return None
+        self._groups[held.group].remove(held)
+        if not self._groups[held.group]:
+            del self._groups[held.group]
+        return held.group
 
-    def _keep(self, obj: Object) -> Key | None:
-        group = self._group_of(obj)
-        if group:
-            self._homes[obj["metadata"]["uid"]] = group
-            self._groups.setdefault(group, {})[obj["metadata"]["uid"]] = obj
-        return group
+    def _keep(self, packed: Packed) -> set[Key | None]:
+        left = self.forget(packed.uid)
+        if packed.group:
+            self._objects[packed.uid] = packed
+            self._groups.setdefault(packed.group, []).append(packed)
+        return {left, packed.group}
 
-    def _holds_newer(self, uid: str, than: int) -> bool:
-        return uid in self._homes and version(self._groups[self._homes[uid]][uid]) > than
+    def _tell(self, groups: set[Key | None]) -> None:
+        for group in filter(None, groups):
+            self._changed(group)
+
+    def _version(self, uid: str) -> int:
+        return self._objects[uid].version if uid in self._objects else 0
 
 
 class Watch:
@@ -93,6 +112,7 @@ class Watch:
         selector: Mapping[str, str],
         store: Store,
         trim: Callable[[Object], Object] = lambda obj: obj,
+        came_or_went: Callable[[], None] = lambda: None,
     ) -> None:
         self._cluster = cluster
         self._kind = kind
@@ -100,7 +120,11 @@ class Watch:
         self._selector = selector
         self._store = store
         self._trim = trim
+        self._came_or_went = came_or_went
+        self.subject = kind.plural + (f" in {namespace}" if namespace else "")
         self.synced = asyncio.Event()
+        self.is_served = not kind.optional
+        self.error = ""  # why the store is not being kept up
 
     async def run(self) -> None:
         current = False
@@ -119,23 +143,32 @@ class Watch:
                 level = logging.DEBUG if error.status == 410 else logging.WARNING
                 if error.status == 404 and self._kind.optional:  # not installed, though it may be later
                     level = logging.DEBUG
-                    self.synced.set()
-                log.log(level, "watching %s: %s; next try in %g s", self._kind.plural, error, delay)
+                    self._settle(is_served=False)
+                self.error = str(error) if level == logging.WARNING else ""
+                log.log(level, "watching %s: %s; next try in %g s", self.subject, error, delay)
             await asyncio.sleep((delay or 0.1) * random.uniform(0.5, 1))
 
     async def _list(self) -> None:
-        objects: list[Object] = []
+        objects: list[Packed] = []
         position = 0
         # The items of a list do not say what they are.
         identity = {"apiVersion": self._kind.api_version, "kind": self._kind.name}
         async for page in self._cluster.pages(self._path, self._selector):
-            objects += [self._trim(identity | item) for item in page.get("items") or ()]
+            objects += [self._store.pack(self._trim(identity | item)) for item in page["items"]]
             position = version(page)
         self._store.listed(objects, position)
+        self._settle(is_served=True)
+
+    def _settle(self, *, is_served: bool) -> None:
         self.synced.set()
+        if is_served != self.is_served:
+            self.is_served = is_served
+            self._came_or_went()
 
     async def _follow(self) -> None:
         query = {**self._selector, "resourceVersion": str(self._store.position)}
-        async for event in self._cluster.watch(self._path, query, random.randint(*WATCH_SECONDS)):
-            obj = event["object"]
-            self._store.observed(event["type"], obj if event["type"] == "BOOKMARK" else self._trim(obj))
+        async with self._cluster.watch(self._path, query, random.randint(*WATCH_SECONDS)) as events:
+            self.error = ""
+            async for event in events:
+                obj = event["object"]
+                self._store.observed(event["type"], obj if event["type"] == "BOOKMARK" else self._trim(obj))

@@ -1,8 +1,13 @@
 """The API server, spoken to in plain dicts: the typed client costs twice the time and memory."""
 
+import asyncio
 import contextlib
+import math
 import os
+import socket
 import ssl
+import time
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Final, Self
@@ -18,7 +23,9 @@ from tandem import __version__
 from tandem.plan.objects import Object
 
 REQUEST_TIMEOUT: Final = 30.0
-PAGE_SIZE: Final = 500
+PAGE_SIZE: Final = 250
+MOST_TRIES: Final = 4  # of a request that is told to slow down
+LONGEST_WAIT: Final = 10  # seconds between them
 _POD_NAMESPACE_FILE: Final = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
@@ -30,12 +37,27 @@ class ClusterError(Exception):
         self.status = status
 
 
+class _Page(msgspec.Struct):
+    metadata: dict[str, Any]
+    items: list[msgspec.Raw] | None = None
+
+
 class Cluster:
     def __init__(self, configuration: Any, namespace: str, kubeconfig_loader: Any = None) -> None:
         self.configuration = configuration
         self.namespace = namespace  # the one that kubectl would use
         self._loader = kubeconfig_loader
+        self.requests: Counter[tuple[str, int]] = Counter()  # by method and status
+        # An election sets these two. No write is sent after this time on the monotonic clock,
+        self.writes_until = math.inf
+        # and the kernel drops one that it cannot deliver in so many seconds, rather than deliver it late.
+        self.delivery_timeout = 0.0
         self._client: Any = ApiClient(configuration)
+        # Each watch holds a connection, so under a limit the watches of a few namespaces would take them all.
+        self._connector = aiohttp.TCPConnector(
+            limit=0, ssl=self._client.rest_client.ssl_context, socket_factory=self._socket
+        )
+        self._client.rest_client.configuration.client_session_kwargs = {"connector": self._connector}
 
     @classmethod
     async def connect(cls, kubeconfig: str | None = None, context: str | None = None) -> Self:
@@ -65,11 +87,14 @@ class Cluster:
 
     async def close(self) -> None:
         await self._client.close()
+        await self._connector.close()
 
     async def authorization(self, *, renew: bool = False) -> str | None:
         """The Authorization header. A service account's token is re-read each minute in any case."""
         if renew and self._loader:
             await self._loader.load_and_set(self.configuration)
+        elif renew:
+            load_incluster_config(self.configuration)
         header: str | None = await self.configuration.get_api_key_with_prefix("BearerToken")
         return header.strip() if header else None
 
@@ -90,36 +115,40 @@ class Cluster:
         query: Mapping[str, str] | None = None,
         content_type: str = "application/json",
         timeout: float = REQUEST_TIMEOUT,
+        fenced: bool = True,
     ) -> Object:
         limits = aiohttp.ClientTimeout(total=timeout)
-        async with self._request(method, path, query or {}, body, content_type, limits) as response:
+        fenced = fenced and method != "GET"
+        async with self._request(method, path, query or {}, body, content_type, limits, fenced) as response:
             return msgspec.json.decode(await response.read(), type=dict[str, Any])
 
     async def pages(self, path: str, query: Mapping[str, str]) -> AsyncIterator[Object]:
-        following = {"limit": str(PAGE_SIZE)}
+        """Each page's `items` can be gone through once. Decoded all together, they would take tens of MB."""
+        query = {**query, "limit": str(PAGE_SIZE)}
+        limits = aiohttp.ClientTimeout(total=REQUEST_TIMEOUT)
         while True:
-            page = await self.call("GET", path, query={**query, **following})
-            yield page
-            if not page["metadata"].get("continue"):
+            async with self._request("GET", path, query, None, "application/json", limits) as response:
+                page = msgspec.json.decode(await response.read(), type=_Page)
+            yield {"metadata": page.metadata, "items": map(msgspec.json.decode, page.items or ())}
+            if not page.metadata.get("continue"):
                 return
-            following["continue"] = page["metadata"]["continue"]
+            query["continue"] = page.metadata["continue"]
 
-    async def watch(self, path: str, query: Mapping[str, str], seconds: int) -> AsyncIterator[Object]:
-        """Yield watch events for `seconds`. A connection that outlives them has frozen, and is an error."""
+    @contextlib.asynccontextmanager
+    async def watch(
+        self, path: str, query: Mapping[str, str], seconds: int
+    ) -> AsyncIterator[AsyncIterator[Object]]:
+        """Gives watch events for `seconds`. A connection that outlives them has frozen, and is an error."""
         query = {**query, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
         limits = aiohttp.ClientTimeout(total=seconds + 15, sock_connect=10)
         async with self._request("GET", path, query, None, "application/json", limits) as response:
-            async for line in response.content:
-                event = msgspec.json.decode(line, type=dict[str, Any])
-                if event["type"] == "ERROR":
-                    raise ClusterError(event["object"].get("message", ""), event["object"].get("code", 0))
-                yield event
+            yield (_event(line) async for line in response.content)
 
     @contextlib.asynccontextmanager
     async def websocket(self, path: str, protocol: str) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
         async with aiohttp.ClientSession(trust_env=True) as session:
             with self._as_cluster_error():
-                socket = await session.ws_connect(
+                opened = await session.ws_connect(
                     self.configuration.host + path,
                     protocols=[protocol],
                     headers=await self._headers() | {"Accept": "*/*"},
@@ -127,8 +156,8 @@ class Cluster:
                     server_hostname=self.configuration.tls_server_name,
                     proxy=self.configuration.proxy,
                 )
-            async with socket:
-                yield socket
+            async with opened:
+                yield opened
 
     @contextlib.asynccontextmanager
     async def _request(
@@ -139,19 +168,43 @@ class Cluster:
         body: Any,
         content_type: str,
         limits: aiohttp.ClientTimeout,
+        fenced: bool = False,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         url = self.configuration.host + path + (f"?{urlencode(query)}" if query else "")
         with self._as_cluster_error():
-            for renew in (False, True):
-                headers = {**await self._headers(renew=renew), "Content-Type": content_type}
-                answer = await self._client.call_api(method, url, headers, body, _request_timeout=limits)
-                async with answer.response as response:
-                    if response.status == 401 and not renew:
-                        continue
-                    if response.status >= 400:
-                        raise ClusterError(_refusal(await response.read()), response.status)
-                    yield response
-                    return
+            status = 0
+            for tries in range(1, MOST_TRIES + 1):
+                renewed = status == 401
+                headers = {**await self._headers(renew=renewed), "Content-Type": content_type}
+                if fenced and time.monotonic() >= self.writes_until:
+                    raise ClusterError("not sent, since this replica does not hold the Lease")
+                async with await self._send(method, url, headers, body, limits) as response:
+                    if (status := response.status) < 400:
+                        yield response
+                        return
+                    refusal = ClusterError(_refusal(await response.read()), status)
+                if tries == MOST_TRIES or status not in (401, 429) or (status == 401 and renewed):
+                    raise refusal
+                if status == 429:
+                    await asyncio.sleep(_retry_after(response))
+
+    async def _send(
+        self, method: str, url: str, headers: dict[str, str], body: Any, limits: aiohttp.ClientTimeout
+    ) -> aiohttp.ClientResponse:
+        try:
+            answer = await self._client.call_api(method, url, headers, body, _request_timeout=limits)
+        except Exception:
+            self.requests[method, 0] += 1
+            raise
+        response: aiohttp.ClientResponse = answer.response
+        self.requests[method, response.status] += 1
+        return response
+
+    def _socket(self, address: aiohttp.AddrInfoType) -> socket.socket:
+        made = socket.socket(*address[:3])
+        if self.delivery_timeout and hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux
+            made.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(self.delivery_timeout * 1000))
+        return made
 
     async def _headers(self, *, renew: bool = False) -> dict[str, str]:
         headers = {"Accept": "application/json", "User-Agent": f"tandem/{__version__}"}
@@ -165,6 +218,8 @@ class Cluster:
             yield
         except aiohttp.WSServerHandshakeError as error:
             raise ClusterError(f"the API server answered {error.status}", error.status) from error
+        except ConfigException as error:
+            raise ClusterError(f"cannot renew the credentials: {error}") from error
         except (aiohttp.ClientError, OSError, ssl.SSLError, msgspec.DecodeError) as error:
             cause = str(error) or "timed out"
             raise ClusterError(f"no answer from the API server {self.configuration.host}: {cause}") from error
@@ -175,6 +230,18 @@ def _current_context(files: list[Path]) -> str | None:
     return next(
         filter(None, (yaml.safe_load(file.read_text()).get("current-context") for file in files)), None
     )
+
+
+def _event(line: bytes) -> Object:
+    event: Object = msgspec.json.decode(line)
+    if event["type"] == "ERROR":
+        raise ClusterError(event["object"].get("message", ""), event["object"].get("code", 0))
+    return event
+
+
+def _retry_after(response: aiohttp.ClientResponse) -> int:
+    seconds = response.headers.get("Retry-After", "")
+    return min(int(seconds), LONGEST_WAIT) if seconds.isdecimal() else 1
 
 
 def _refusal(body: bytes) -> str:

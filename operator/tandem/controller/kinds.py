@@ -25,6 +25,7 @@ class Kind:
 INFERENCE_SERVICE: Final = Kind("serving.tandem.dev/v1alpha1", "InferenceService", "inferenceservices")
 POD: Final = Kind("v1", "Pod", "pods")
 EVENT: Final = Kind("v1", "Event", "events")
+LEASE: Final = Kind("coordination.k8s.io/v1", "Lease", "leases")
 
 # What a service may own, in the order of applying: a pod finds all that it needs when it starts.
 CHILDREN: Final = {

@@ -1,106 +1,111 @@
-"""The operator's entry. kopf gives the lifecycle, login, liveness and the resource's events, and no more:
-its change handlers, timers and indexes write annotations and finalizers, or do not scale."""
+"""The operator's life: stand by, lead, start over when the API server upsets a term, stop on a signal."""
 
 import asyncio
+import contextlib
 import logging
-from typing import Any, Final, cast
-
-import kopf
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Final
 
 from tandem.api import names
+from tandem.controller import endpoints
 from tandem.controller.cluster import Cluster, ClusterError
-from tandem.controller.kinds import INFERENCE_SERVICE
-from tandem.controller.queue import WorkQueue
-from tandem.controller.reconcile import Reconciler
-from tandem.controller.routers import RouterPoller
-from tandem.controller.world import World
-from tandem.plan.objects import Key, key_of
+from tandem.controller.lease import Election
+from tandem.controller.metrics import Metrics, Reading
+from tandem.controller.term import Term
+from tandem.plan.objects import Key
 from tandem.render.image import TandemImage
 
 log = logging.getLogger(__name__)
 
-WORKERS: Final = 8
 CRD_PATIENCE: Final = 60  # seconds
+NEXT_TERM: Final = 2  # seconds
 
 
-async def operate(cluster: Cluster, image: TandemImage, namespace: str | None, liveness: str | None) -> None:
-    """Run until a signal says to stop. Any part's failure ends the whole, and Kubernetes restarts it."""
-    await _await_crd(cluster, namespace)
-    queue: WorkQueue[Key] = WorkQueue(lambda key: reconciler.reconcile(key), expected=(ClusterError,))
-    world = World(cluster, namespace, queue.add)
-    poller = RouterPoller(queue.add)
-    reconciler: Reconciler = Reconciler(cluster, world, poller, image)
-
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(watch.run()) for watch in world.watches]
-            # With half a cache, every child would look deleted. Liveness starts after this too, so an
-            # operator that lacks a right does not pass for healthy.
-            for watch in world.watches:
-                await watch.synced.wait()
-            log.info("caches are filled; sidecars and routers will run %s", image.reference)
-            tasks.append(group.create_task(queue.run(WORKERS)))
-            await kopf.operator(
-                registry=_handlers(cluster, world, queue),
-                settings=_settings(),
-                clusterwide=namespace is None,
-                namespaces=[namespace] if namespace else [],
-                standalone=True,
-                # kopf would look up the user's name, and a pod's user ID may have none.
-                identity=cast(Any, names.MANAGER),
-                liveness_endpoint=liveness,
-            )
-            for task in tasks:
-                task.cancel()
-    finally:
-        await poller.close()
+@dataclass(frozen=True)
+class Options:
+    image: TandemImage
+    namespaces: Sequence[str]  # none: all
+    lease: Key | None  # None: no election
+    lease_duration: int
+    host: str | None  # None: every address
+    health_port: int | None
+    metrics_port: int | None
 
 
-async def _await_crd(cluster: Cluster, namespace: str | None) -> None:
-    """kopf looks for the resource once, and Helm makes the CRD and this pod at the same time."""
-    for _ in range(CRD_PATIENCE):
-        if await cluster.get(INFERENCE_SERVICE.path(namespace), limit="1") is not None:
-            return
-        log.info("waiting for the CRD %s.%s", names.PLURAL, names.GROUP)
-        await asyncio.sleep(1)
-    raise ClusterError(f"the CRD {names.PLURAL}.{names.GROUP} is not installed: install the Helm chart")
+class Operator:
+    def __init__(self, cluster: Cluster, options: Options) -> None:
+        self._cluster = cluster
+        self._options = options
+        self._metrics = Metrics(cluster.requests)
+        self._election = Election(cluster, options.lease, options.lease_duration) if options.lease else None
+        self._term: Term | None = None
+        self._leads = False
+        self._stop = asyncio.Event()
 
+    async def run(self) -> None:
+        """Until a signal says to stop. A bug ends the process, and Kubernetes restarts it."""
+        self._take_signals()
+        async with contextlib.AsyncExitStack() as stack:
+            for port, pages in (
+                (self._options.health_port, endpoints.probes(self._problems)),
+                (self._options.metrics_port, endpoints.metrics(self._render_metrics)),
+            ):
+                if port:
+                    await stack.enter_async_context(endpoints.serving(self._options.host, port, pages))
+            work, stop = asyncio.create_task(self._work()), asyncio.create_task(self._stop.wait())
+            await asyncio.wait((work, stop), return_when=asyncio.FIRST_COMPLETED)
+            stop.cancel()
+            work.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await work
 
-def _settings() -> kopf.OperatorSettings:
-    settings = kopf.OperatorSettings()
-    settings.scanning.disabled = True  # it would need the right to list namespaces and CRDs
-    settings.posting.enabled = False
-    settings.watching.chunk_size = 500
-    settings.watching.connect_timeout = 10
-    settings.networking.request_timeout = 60
-    return settings
+    async def _work(self) -> None:
+        # Only here does a refusal end the process: at the start it is most likely a mistake in the set-up.
+        await self._await_crd()
+        await (self._election.run(self._lead) if self._election else self._lead())
 
+    async def _lead(self) -> None:
+        self._leads = True
+        try:
+            while True:
+                try:
+                    await self._await_crd()
+                    self._term = Term(
+                        self._cluster, self._options.image, self._options.namespaces, self._metrics
+                    )
+                    await self._term.run(started=self._take_signals)
+                    self._stop.set()
+                except* ClusterError as errors:
+                    log.warning("%s; starting over in %d s", errors.exceptions[0], NEXT_TERM)
+                finally:
+                    self._term = None
+                    self._take_signals()
+                await asyncio.sleep(NEXT_TERM)
+        finally:
+            self._leads = False
 
-def _handlers(cluster: Cluster, world: World, queue: WorkQueue[Key]) -> kopf.OperatorRegistry:
-    registry = kopf.OperatorRegistry()
+    async def _await_crd(self) -> None:
+        """kopf looks for the resource once, and Helm makes the CRD and this pod at the same time."""
+        for _ in range(CRD_PATIENCE):
+            if await self._cluster.get(f"/apis/{names.API_VERSION}") is not None:
+                return
+            log.info("waiting for the CRD %s.%s", names.PLURAL, names.GROUP)
+            await asyncio.sleep(1)
+        raise ClusterError(f"the CRD {names.PLURAL}.{names.GROUP} is not installed: install the Helm chart")
 
-    @kopf.on.login(registry=registry)
-    async def login(**_: Any) -> kopf.ConnectionInfo:
-        scheme, _space, token = (await cluster.authorization(renew=True) or "").partition(" ")
-        configuration = cluster.configuration
-        return kopf.ConnectionInfo(
-            server=configuration.host,
-            ca_path=configuration.ssl_ca_cert,
-            insecure=not configuration.verify_ssl,
-            certificate_path=configuration.cert_file,
-            private_key_path=configuration.key_file,
-            scheme=scheme.capitalize() or None,
-            token=token or None,
-            proxy_url=configuration.proxy,
-        )
+    def _take_signals(self) -> None:
+        """kopf's handlers would linger for seconds with the Lease held, and are deaf once it has ended."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._stop.set)
 
-    @kopf.on.event(names.GROUP, names.VERSION, names.PLURAL, registry=registry)
-    async def service_changed(event: kopf.RawEvent, **_: Any) -> None:
-        service = {"apiVersion": names.API_VERSION, "kind": names.KIND, **event["object"]}
-        if event["type"] == "DELETED":
-            world.forget(service)
-        else:
-            world.remember(service)
-        queue.add(key_of(service))
+    def _problems(self) -> list[str]:
+        if self._term:
+            return self._term.problems()
+        if self._leads or not self._election:
+            return ["waiting for the API server and the CRD"]
+        return [self._election.problem] if self._election.problem else []
 
-    return registry
+    def _render_metrics(self) -> bytes:
+        return self._metrics.render(self._term.reading() if self._term else Reading(leads=self._leads))

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Generic, TypeVar
 
@@ -18,22 +19,32 @@ class WorkQueue(Generic[K]):
         work: Callable[[K], Awaitable[float | None]],
         *,
         expected: tuple[type[Exception], ...] = (),
+        waited: Callable[[float], None] = lambda seconds: None,
         first_retry: float = 0.25,
         last_retry: float = 60.0,
     ) -> None:
         self._work = work
         self._expected = expected  # failures that are no bug, and are logged without a traceback
+        self._waited = waited
         self._first_retry = first_retry
         self._last_retry = last_retry
         self._line: asyncio.Queue[K] = asyncio.Queue()
-        self._wanted: set[K] = set()
+        self._wanted: dict[K, float] = {}  # since when
         self._active: set[K] = set()
         self._retries: dict[K, float] = {}
         self._timers: dict[K, asyncio.TimerHandle] = {}
 
+    @property
+    def depth(self) -> int:
+        return len(self._wanted)
+
+    @property
+    def failing(self) -> int:
+        return len(self._retries)
+
     def add(self, key: K) -> None:
         if key not in self._wanted:
-            self._wanted.add(key)
+            self._wanted[key] = time.monotonic()
             if key not in self._active:
                 self._line.put_nowait(key)
 
@@ -47,7 +58,7 @@ class WorkQueue(Generic[K]):
     async def _worker(self) -> None:
         while True:
             key = await self._line.get()
-            self._wanted.discard(key)
+            self._waited(time.monotonic() - self._wanted.pop(key))
             self._active.add(key)
             if timer := self._timers.pop(key, None):
                 timer.cancel()
@@ -68,7 +79,7 @@ class WorkQueue(Generic[K]):
             delay = min(earlier * 2, self._last_retry) if earlier else self._first_retry
             self._retries[key] = delay
             trace = earlier is None and not isinstance(error, self._expected)
-            log.warning("%s: %r; next try in %g s", key, error, delay, exc_info=trace)
+            log.warning("%r; next try in %g s", error, delay, exc_info=trace)
             return delay
         self._retries.pop(key, None)
         return again

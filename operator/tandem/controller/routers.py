@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final
@@ -39,7 +40,9 @@ class _Router:
 
 
 class RouterPoller:
-    def __init__(self, changed: Callable[[Key], None], port: int = ADMIN_PORT) -> None:
+    def __init__(
+        self, changed: Callable[[Key], None], port: int = ADMIN_PORT, polls: Counter[str] | None = None
+    ) -> None:
         self._changed = changed
         self._port = port
         # No connection is kept: httpx's pool gets slower with each one that it holds.
@@ -51,6 +54,7 @@ class RouterPoller:
         self._services: dict[Key, dict[str, _Router]] = {}
         self._listeners: dict[Key, LoadListener] = {}
         self._count = 0
+        self._polls = Counter() if polls is None else polls  # by result
 
     def follow(
         self, key: Key, uid: str, addresses: Mapping[str, str], listener: LoadListener | None = None
@@ -105,6 +109,7 @@ class RouterPoller:
                 failures, router.load = failures + 1, None
                 if failures >= PATIENCE:
                     router.state, router.error = None, str(error) or "timed out"
+            self._polls["error" if failures else "ok"] += 1
             listener = self._listeners.get(key)
             is_news = listener and listener([each.load for each in self._services[key].values()])
             if is_news or (router.state, router.error) != before:

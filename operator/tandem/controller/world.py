@@ -6,7 +6,7 @@ from typing import Final
 from tandem.api import names
 from tandem.controller.cache import Store, Watch, version
 from tandem.controller.cluster import Cluster
-from tandem.controller.kinds import CHILDREN, EVENT, POD
+from tandem.controller.kinds import CHILDREN, EVENT, INFERENCE_SERVICE, POD
 from tandem.plan.diagnosis import SETUP_EVENTS
 from tandem.plan.objects import Key, Object, controller_of, key_of, label, owns, unfinished
 from tandem.plan.replicas import WORKLOADS, with_refusal
@@ -18,6 +18,8 @@ _POD_METADATA: Final = ("name", "namespace", "uid", "resourceVersion", "labels",
 
 
 class World:
+    """Of one namespace, or of all."""
+
     def __init__(self, cluster: Cluster, namespace: str | None, changed: Callable[[Key], None]) -> None:
         self._changed = changed
         self.services: dict[Key, Object] = {}
@@ -25,10 +27,15 @@ class World:
         self._pods = Store(_service_of_pod, changed)
         self._events = Store(_pod_of_event, self._pod_was_warned)
         self._refusals = Store(_subject_of_event, self._group_was_refused)
+        # kopf tells of services, but not of one that was deleted while it listed them anew. This roll does.
+        self._roll = Store(key_of, self._roll_changed)
+        self._child_watches = {
+            name: Watch(cluster, kind, namespace, _OURS, self.stores[name], came_or_went=self._wake_all)
+            for name, kind in CHILDREN.items()
+        }
         self.watches = [
-            Watch(cluster, kind, namespace, _OURS, self.stores[name]) for name, kind in CHILDREN.items()
-        ]
-        self.watches += [
+            *self._child_watches.values(),
+            Watch(cluster, INFERENCE_SERVICE, namespace, {}, self._roll, _identity),
             Watch(cluster, POD, namespace, _OURS, self._pods, _trimmed_pod),
             Watch(cluster, EVENT, namespace, _POD_WARNINGS, self._events, _trimmed_event),
             Watch(cluster, EVENT, namespace, _GROUP_REFUSALS, self._refusals, _trimmed_event),
@@ -37,7 +44,7 @@ class World:
     def remember(self, service: Object) -> None:
         """Keep the newer of two copies: a watch event may be older than our own last write."""
         known = self.services.get(key_of(service))
-        if known is None or version(service) > version(known):
+        if (known is None or version(service) > version(known)) and not self._is_gone(service):
             metadata = {key: value for key, value in service["metadata"].items() if key != "managedFields"}
             self.services[key_of(service)] = service | {"metadata": metadata}
 
@@ -45,6 +52,10 @@ class World:
         known = self.services.get(key_of(service))
         if known and known["metadata"]["uid"] == service["metadata"]["uid"]:
             del self.services[key_of(service)]
+
+    def serves(self, kind: str) -> bool:
+        """Whether the cluster has this kind of child, which for an optional one takes another's CRD."""
+        return self._child_watches[kind].is_served
 
     def children(self, service: Object) -> list[Object]:
         found = (child for store in self.stores.values() for child in store.of(key_of(service)))
@@ -59,6 +70,18 @@ class World:
     def workloads(self, service: Object) -> list[Object]:
         found = (child for child in self.children(service) if child["kind"] in WORKLOADS)
         return [with_refusal(child, self._refusals.of(key_of(child))) for child in found]
+
+    def _wake_all(self) -> None:
+        for key in self.services:
+            self._changed(key)
+
+    def _is_gone(self, service: Object) -> bool:
+        return version(service) <= self._roll.position and not self._roll.home(service["metadata"]["uid"])
+
+    def _roll_changed(self, key: Key) -> None:
+        if (known := self.services.get(key)) and self._is_gone(known):
+            del self.services[key]
+            self._changed(key)
 
     def _group_was_refused(self, group: Key) -> None:
         for event in self._refusals.of(group):
@@ -89,6 +112,12 @@ def _pod_of_event(event: Object) -> Key | None:
 
 def _subject_of_event(event: Object) -> Key:
     return Key(event["metadata"]["namespace"], event["involvedObject"].get("name", ""))
+
+
+def _identity(obj: Object) -> Object:
+    return {
+        "metadata": {key: obj["metadata"][key] for key in ("namespace", "name", "uid", "resourceVersion")}
+    }
 
 
 def _trimmed_pod(pod: Object) -> Object:

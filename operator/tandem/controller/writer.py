@@ -55,7 +55,7 @@ class Writer:
             await self._take_over(live, patch)
             applied = await self._apply(write)
         self._world.stores[applied["kind"]].wrote(applied)
-        log.info("%s: applied %s", applied["metadata"]["namespace"], title(applied))
+        log.info("applied %s", title(applied))
 
     async def delete(self, child: Object) -> None:
         options = {"propagationPolicy": "Background", "preconditions": {"uid": child["metadata"]["uid"]}}
@@ -65,7 +65,7 @@ class Writer:
             if error.status not in (404, 409):  # gone, or replaced by another's
                 raise
         self._world.stores[child["kind"]].forget(child["metadata"]["uid"])
-        log.info("%s: deleted %s", child["metadata"]["namespace"], title(child))
+        log.info("deleted %s", title(child))
 
     async def status(self, service: Object, status: Object) -> None:
         """Fails with 409 if the service has changed, since status was made from that copy."""
@@ -94,11 +94,11 @@ class Writer:
             "count": 1,
             **event._asdict(),
         }
-        log.info("%s: %s: %s", key_of(service), event.reason, event.message)
+        log.info("%s: %s", event.reason, event.message)
         try:
             await self._cluster.call("POST", EVENT.path(metadata["namespace"]), body)
         except ClusterError as error:
-            log.warning("%s: cannot post the Event: %s", key_of(service), error)
+            log.warning("cannot post the Event: %s", error)
 
     async def _apply(self, write: Write, **options: str) -> Object:
         body = write.wanted

@@ -35,10 +35,16 @@ def test_a_late_answer_does_not_bring_back_a_deleted_object(store):
 
 
 def test_a_new_list_drops_what_was_deleted_and_wakes_only_what_changed(store, changed):
-    store.listed([child(1, "gone", "x"), child(2, "same", "y"), child(3, "edited", "z")], 3)
+    store.listed(
+        [
+            store.pack(each)
+            for each in [child(1, "gone", "x"), child(2, "same", "y"), child(3, "edited", "z")]
+        ],
+        3,
+    )
     changed.clear()
 
-    store.listed([child(2, "same", "y"), child(7, "edited", "z")], 9)
+    store.listed([store.pack(each) for each in [child(2, "same", "y"), child(7, "edited", "z")]], 9)
 
     assert sorted(changed) == ["edited", "gone"]
     assert (store.of("gone"), store.position) == ([], 9)

@@ -1,0 +1,36 @@
+"""The operator's logs. A line written on behalf of a service names it, whichever module wrote it."""
+
+import logging
+from contextvars import ContextVar
+
+import msgspec
+
+from tandem.plan.objects import Key
+
+subject: ContextVar[Key | None] = ContextVar("subject", default=None)
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {"time": round(record.created, 3), "level": record.levelname.lower(), "logger": record.name}
+        if key := subject.get():
+            line |= {"namespace": key.namespace, "service": key.name}
+        line["message"] = record.getMessage()
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return msgspec.json.encode(line).decode()
+
+
+class _Text(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        about = subject.get() or record.name
+        return f"{self.formatTime(record)} {record.levelname} {about}: {super().format(record)}"
+
+
+def configure(level: str, form: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json() if form == "json" else _Text())
+    # Libraries keep to warnings: kopf logs a line for each event, and httpx for each poll.
+    logging.basicConfig(level=logging.ERROR if level == "error" else logging.WARNING, handlers=[handler])
+    logging.getLogger("tandem").setLevel(level.upper())
+    logging.captureWarnings(True)

@@ -1,0 +1,104 @@
+"""The operator's Prometheus metrics. Most are read at the scrape, so a deleted service leaves no series."""
+
+from collections import Counter as Tally
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Final
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tandem import __version__
+from tandem.api import names
+from tandem.plan.objects import Object, key_of, status_of
+
+_PREFIX: Final = "tandem_operator_"
+_SECONDS: Final = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_REPLICAS: Final = {
+    "replicas": ("tandem_service_replicas", "Replicas that exist, of any revision."),
+    "ready": ("tandem_service_ready_replicas", "Replicas that take requests."),
+    "updated": ("tandem_service_updated_replicas", "Replicas of the target revision."),
+}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The operator at one moment. The defaults are a standby's."""
+
+    leads: bool = False
+    queue_depth: int = 0
+    failing_services: int = 0
+    failing_watches: int = 0
+    services: Iterable[Object] = field(default_factory=list)
+
+
+class Metrics(Collector):
+    def __init__(self, requests: Mapping[tuple[str, int], int] | None = None) -> None:
+        self._requests = {} if requests is None else requests
+        self._reading = Reading()
+        self._registry = registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        self.polls: Tally[str] = Tally(ok=0, error=0)
+        reconciles = Counter(f"{_PREFIX}reconciles", "Passes over a service.", ["result"], registry=registry)
+        self.succeeded, self.failed = reconciles.labels("ok"), reconciles.labels("error")
+        self.duration, self.waited = (
+            Histogram(_PREFIX + name, text, buckets=_SECONDS, registry=registry)
+            for name, text in (
+                ("reconcile_duration_seconds", "The length of a pass."),
+                ("queue_wait_seconds", "From a change until its pass begins."),
+            )
+        )
+
+    def render(self, reading: Reading | None = None) -> bytes:
+        self._reading = reading or Reading()
+        try:
+            return generate_latest(self._registry)
+        finally:
+            self._reading = Reading()
+
+    def collect(self) -> Iterator[Metric]:
+        reading = self._reading
+        build = GaugeMetricFamily(f"{_PREFIX}build_info", "Always 1.", labels=["version"])
+        build.add_metric([__version__], 1)
+        yield build
+        for name, text, value in (
+            ("leader", "1 on the replica that does the work.", reading.leads),
+            ("queue_depth", "Services that wait for a pass.", reading.queue_depth),
+            ("failing_services", "Services whose last pass failed.", reading.failing_services),
+            ("failing_watches", "Caches that are not being kept up.", reading.failing_watches),
+        ):
+            yield GaugeMetricFamily(_PREFIX + name, text, value=value)
+        requests = CounterMetricFamily(
+            f"{_PREFIX}api_requests", "Calls to the API server; 0: no answer.", labels=["method", "status"]
+        )
+        for (method, status), count in self._requests.items():
+            requests.add_metric([method, str(status)], count)
+        yield requests
+        polls = CounterMetricFamily(f"{_PREFIX}router_polls", "Reads of routers' /state.", labels=["result"])
+        for result, count in self.polls.items():
+            polls.add_metric([result], count)
+        yield polls
+        yield from _of_services(reading.services)
+
+
+def _of_services(services: Iterable[Object]) -> list[Metric]:
+    conditions = GaugeMetricFamily(
+        "tandem_service_condition",
+        "1 for each condition in a service's status.",
+        labels=["namespace", "service", "type", "status", "reason"],
+    )
+    replicas = {
+        count: GaugeMetricFamily(name, text, labels=["namespace", "service", "role"])
+        for count, (name, text) in _REPLICAS.items()
+    }
+    for service in services:
+        key, status = key_of(service), status_of(service)
+        for each in status.get("conditions") or ():
+            conditions.add_metric([*key, each["type"], each["status"], each.get("reason") or ""], 1)
+        for role in names.ROLES:
+            if pool := status.get(role):
+                for count, family in replicas.items():
+                    family.add_metric([*key, role], pool.get(count, 0))
+    return [conditions, *replicas.values()]
