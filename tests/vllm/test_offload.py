@@ -7,6 +7,7 @@ import pytest
 
 from sandbox.cluster.namespace import Namespace
 from sandbox.process import wait_until
+from tandem.cli.verify_offload import as_text
 from tests.support import specs
 from tests.support.cluster import fresh_namespace
 from tests.support.commands import tandem
@@ -80,9 +81,9 @@ def test_a_prompt_that_has_left_the_cpu_tier_too_comes_back_from_disk(offloading
 
 def test_verify_times_the_tier_and_counts_real_cpu_events(offloading: Namespace) -> None:
     done = tandem(offloading, "verify", NAME, "--offload", "-o", "json")
-    print(done.stdout)  # the figures in docs/topologies.md
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     result = json.loads(done.stdout)
+    print(as_text(result["offload"]))  # as docs/topologies.md shows it
     assert [pair["verdict"] for pair in result["pairs"]] == ["proven"]
     assert len(result["offload"]) == 2
     for tier in result["offload"]:
