@@ -1,8 +1,10 @@
 """etcd, the API server and the controller manager: on loopback by themselves, or under the node."""
 
 import base64
+import contextlib
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
@@ -11,7 +13,7 @@ from sandbox.cluster import lifetime
 from sandbox.cluster.kubectl import Kubectl
 from sandbox.cluster.lifetime import Daemons, free_port
 from sandbox.install import programs
-from sandbox.process import locked, run
+from sandbox.process import SandboxError, locked, run, wait_until
 
 NODE_IP = "10.244.0.1"
 SERVICE_CIDR = "10.96.0.0/16"
@@ -26,12 +28,31 @@ class ApiServer:
         self.kubeconfig = self.state / "kubeconfig"
         self.kubectl = Kubectl(self.kubeconfig)
 
-    def up(self, owner: Path | None = None) -> None:
+    def up(self, owner: Path | None = None, *, controllers: bool = True) -> None:
         programs.control_plane()
         with locked(self.state.with_suffix(".api-lock")):
             if not lifetime.is_ready(self.state):
                 self._remove()
-                lifetime.launch(self.state, [sys.executable, "-m", __name__, self.state], owner)
+                bare = () if controllers else ("--bare",)
+                lifetime.launch(self.state, [sys.executable, "-m", __name__, self.state, *bare], owner)
+
+    @contextlib.contextmanager
+    def killed(self) -> Iterator[None]:
+        """The API server is dead inside the block, and a new one is ready after it. etcd runs on."""
+
+        def is_ready() -> bool:
+            with contextlib.suppress(SandboxError):
+                return bool(self.kubectl("get", "--raw=/readyz"))
+            return False
+
+        marker = self.state / "down-kube-apiserver"
+        marker.touch()
+        try:
+            wait_until(lambda: not is_ready(), "the API server to end")
+            yield
+        finally:
+            marker.unlink()
+            wait_until(is_ready, "the API server to be back", interval=1)
 
     def down(self) -> None:
         self._remove()
@@ -42,7 +63,9 @@ class ApiServer:
         shutil.rmtree(self.state, ignore_errors=True)
 
 
-def start(daemons: Daemons, port: int, *, etcd_data: Path, with_node: bool) -> Kubectl:
+def start(
+    daemons: Daemons, port: int, *, etcd_data: Path, with_node: bool, controllers: bool = True
+) -> Kubectl:
     """Start the servers and write `kubeconfig`, which is the same inside and outside a node's network."""
     binaries, state = programs.control_plane(), daemons.state
     etcd, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
@@ -74,6 +97,8 @@ def start(daemons: Daemons, port: int, *, etcd_data: Path, with_node: bool) -> K
     kubectl = Kubectl(state / "kubeconfig")
     daemons.wait_for(lambda: kubectl.find("namespace", "default"), "the API server")
     daemons.wait_for(lambda: kubectl("get", "--raw=/readyz"), "the API server to be ready")
+    if not controllers:
+        return kubectl
     daemons.start(
         binaries / "kube-controller-manager",
         *("--kubeconfig=kubeconfig", "--leader-elect=false", "--secure-port=0"),
@@ -116,12 +141,15 @@ def _write_credentials(state: Path, port: int) -> None:
     (state / "kubeconfig").write_text(yaml.safe_dump(config))
 
 
-def _main(state: Path) -> None:
+def _main(state: Path, controllers: bool) -> None:
     with Daemons(state) as daemons:
-        kubectl = start(daemons, free_port(), etcd_data=state / "etcd", with_node=False)
-        daemons.wait_for(lambda: kubectl.find("serviceaccount", "default"), "the controller manager")
+        kubectl = start(
+            daemons, free_port(), etcd_data=state / "etcd", with_node=False, controllers=controllers
+        )
+        if controllers:
+            daemons.wait_for(lambda: kubectl.find("serviceaccount", "default"), "the controller manager")
         daemons.serve()
 
 
 if __name__ == "__main__":
-    _main(Path(sys.argv[1]))
+    _main(Path(sys.argv[1]), controllers="--bare" not in sys.argv)

@@ -2,7 +2,7 @@
 
 A state directory holds `alive`, locked for as long as the servers run; `wanted`, whose removal stops
 them; `ready`; and `owner`, an optional link to a file whose lock must stay held, so that even a
-test run that is killed outright leaves no server behind.
+test run that is killed outright leaves no server behind. While `down-NAME` exists, that server is down.
 """
 
 import contextlib
@@ -83,6 +83,7 @@ class Daemons:
     def __init__(self, state: Path) -> None:
         self.state = state
         self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._starts: dict[str, Callable[[], None]] = {}
 
     def __enter__(self) -> "Daemons":
         return self
@@ -93,6 +94,7 @@ class Daemons:
             child.wait()
 
     def start(self, program: Path, *arguments: str, env: Mapping[str, str] | None = None) -> None:
+        self._starts[program.name] = lambda: self.start(program, *arguments, env=env)
         with (self.state / "log" / f"{program.name}.log").open("a") as log:
             self._children[program.name] = subprocess.Popen(
                 [program, *arguments],
@@ -113,11 +115,21 @@ class Daemons:
         (self.state / "ready").touch()
         while True:
             self._exit_unless_wanted()
+            self._follow_outages()
             # As PID 1 of the node, this process inherits every orphan.
             with contextlib.suppress(ChildProcessError):
                 while os.waitpid(-1, os.WNOHANG)[0]:
                     pass
             time.sleep(0.25)
+
+    def _follow_outages(self) -> None:
+        for name, start in list(self._starts.items()):
+            if not (self.state / f"down-{name}").exists():
+                if name not in self._children:
+                    start()
+            elif child := self._children.pop(name, None):
+                child.kill()
+                child.wait()
 
     def _exit_unless_wanted(self) -> None:
         owner = self.state / "owner"
