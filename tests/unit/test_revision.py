@@ -43,6 +43,8 @@ def test_hashes_are_the_same_in_every_release():
         {"health": {"drainTimeout": "1h", "stallTimeout": "1m", "startupTimeout": "1h", "restartAfter": 0}},
         {"router": {"replicas": 5, "policy": "leastLoad", "podTemplate": {"spec": {"priority": 1}}}},
         {"kv": {"transfer": {"minPromptTokens": 100}}},
+        {"decode": {"autoscale": {"min": 0, "max": 4}, "rollout": {"maxSurge": 2}}},
+        {"rollout": {"maxUnavailable": 1, "deadline": "1h"}, "router": {"wakeTimeout": "1m", "maxHeld": 1}},
         {"expose": {"port": 80, "serviceType": "NodePort", "networkPolicy": False}, "paused": True},
         {"metadata": {"uid": "u", "annotations": {"note": "x", "tandem.dev/restart": ""}}},
     ],

@@ -91,11 +91,13 @@ class _Plan:
                 self.drop_idle(role)
         if self.changed:
             return None
+        if "decode" in blocked and not self.aims["prefill"].replicas and self.lend("prefill"):
+            return None
+        if any(self.is_cornered(role) and self.is_undecided(role) for role in _ROLES):
+            return None
         if dead_end := next(filter(self.is_dead_end, _ROLES), None):
             # Whatever the other pool gave up would be in vain.
             return None if self.is_loading(dead_end) else Stall(dead_end, 1, outage=True)
-        if "decode" in blocked and not self.aims["prefill"].replicas and self.lend("prefill"):
-            return None
         for role in blocked:
             self.retire(role, self.slack(role, pressed=True))
         if self.changed or any(map(self.is_loading, _ROLES)):
@@ -185,6 +187,11 @@ class _Plan:
             return False
         proving = self.paired and new.proven < new.ready and self.new(_OTHER[role]).ready > 0
         return proving or new.ready + new.blocked < new.asked
+
+    def is_undecided(self, role: str) -> bool:
+        """Whether the scheduler has yet to speak on a new replica."""
+        new = self.new(role)
+        return new.placed + new.blocked < new.asked
 
     def is_stuck(self, role: str) -> bool:
         new = self.new(role)

@@ -111,6 +111,10 @@ def play(seed):
     stall = cluster.stall
     assert stall, "it stands still and does not say so"
     assert cluster.gpus < 100 or not cluster.aims[stall.role].max_surge, "it stalls though there is room"
+    if stall.outage and not budgets and not any(kind.tied for kind in cluster.kinds.values()):
+        spare = sum(pod.kind.size for pod in cluster.live("prefill") if pod.is_placed)
+        spare = min(spare, need({role: pool for role, pool in cluster.spec.items() if role == "prefill"}))
+        assert spare < cluster.spec["decode"][0].size, "it stalls though prefill could make room"
     # Whoever follows the advice gets to the end.
     for _ in range(12):
         if stall := cluster.stall:

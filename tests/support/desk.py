@@ -1,0 +1,131 @@
+"""The operator's pure half, pass by pass in virtual time, on pods whose states a test sets."""
+
+from datetime import UTC, datetime
+
+from tandem.api.status import Status
+from tandem.plan.census import Scene
+from tandem.plan.children import plan_children
+from tandem.plan.objects import condition, name_of, role_of
+from tandem.plan.sight import Sight
+from tandem.plan.status import Observation, next_status
+from tandem.state import MemberState, MemberView, Pair, RouterState
+from tests.support.rendering import IMAGE, accepted, manifest, pods_of
+
+START = 1_900_000_000
+EXITED = {"terminated": {"exitCode": 1, "message": "ValueError: bad"}}
+TROUBLES = {
+    "loading": {"state": {"running": {}}},
+    "crashing": {"state": {"waiting": {"reason": "CrashLoopBackOff"}}, "lastState": EXITED},
+    "unpullable": {"state": {"waiting": {"reason": "ErrImagePull", "message": "503"}}},
+}
+UNSCHEDULED = {
+    "blocked": ("Unschedulable", "0/1 nodes are available: 1 Insufficient nvidia.com/gpu."),
+    "misfit": ("Unschedulable", "0/1 nodes are available: 1 node(s) didn't match Pod's node selector."),
+    "gated": ("SchedulingGated", "Scheduling is blocked due to non-empty scheduling gates"),
+}
+
+
+def stamp(seconds):
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+class Desk:
+    """Pods appear and vanish at once, in the state that `fate` gives a new one."""
+
+    def __init__(self, **spec):
+        self.spec, self.status, self.children, self.now = spec, {}, [], START
+        self.fate, self.states, self.verdict, self.is_heard = "ready", {}, "proven", True
+        self.wait(0)
+        self.first = {name_of(pod) for pod in self.pods()}
+
+    def edit(self, fate, **spec):
+        self.fate, self.spec = fate, self.spec | spec
+        return self.wait(1)
+
+    def wait(self, seconds):
+        self.now += seconds
+        for _ in range(12):
+            before = self.status, self.children
+            self._pass()
+            if before == (self.status, self.children):
+                return self
+        raise AssertionError("it does not come to rest")
+
+    def reason(self, kind="Stalled"):
+        return condition({"status": self.status}, kind).get("reason")
+
+    @property
+    def failure(self):
+        return self.status.get("rollout", {}).get("failure", {}).get("reason")
+
+    @property
+    def engines(self):
+        return {name_of(pod) for pod in self.pods() if role_of(pod) != "router"}
+
+    @property
+    def old_engines(self):
+        return self.engines & self.first
+
+    def budget(self, role):
+        (found,) = (c for c in self.children if c["kind"] == "PodDisruptionBudget" and role_of(c) == role)
+        return found["spec"]["maxUnavailable"]
+
+    def pods(self):
+        made = []
+        for child in self.children:
+            for pod in pods_of([child]):
+                copies = range(child["spec"]["replicas"]) if child["kind"] == "Deployment" else [""]
+                made += [self._pod(pod, f"{name_of(pod)}{'' if n == '' else f'-{n}'}") for n in copies]
+        self.states = {name_of(pod): self.states[name_of(pod)] for pod in made}
+        return made
+
+    def _pod(self, template, name):
+        state, since = self.states.setdefault(name, ("ready" if role_of(template) == "router" else self.fate, self.now))
+        pod = {"metadata": template["metadata"] | {"name": name, "namespace": "ns", "uid": name}}
+        if state in UNSCHEDULED:
+            reason, message = UNSCHEDULED[state]
+            unscheduled = {"type": "PodScheduled", "status": "False", "reason": reason, "message": message}
+            return pod | {
+                "spec": {},
+                "status": {"conditions": [unscheduled | {"lastTransitionTime": stamp(since)}]},
+            }
+        ready = {"type": "Ready", "status": str(state == "ready"), "lastTransitionTime": stamp(since)}
+        engine = {"name": "engine", "ready": state == "ready"} | TROUBLES.get(state, TROUBLES["loading"])
+        started = stamp(START if state == "lapsed" else since)
+        status = {"conditions": [ready], "containerStatuses": [engine], "startTime": started}
+        return pod | {"spec": {"nodeName": "node"}, "status": status}
+
+    def _sight(self, pods):
+        ready = [pod for pod in pods if self.states[name_of(pod)][0] == "ready"]
+
+        def member(pod):
+            key = pod["metadata"]["labels"].get("tandem.dev/kv-key")
+            peers = [p for p in ready if role_of(p) == "prefill" and key in p["metadata"]["labels"].values()]
+            verdict = "proven" if name_of(pod) in getattr(self, "first", ()) else self.verdict
+            pairs = tuple(Pair(name_of(p), "boot", verdict, "no KV moved") for p in peers)
+            return MemberView(
+                "", True, MemberState(pod=name_of(pod), boot="boot", phase="ready", pairs=pairs)
+            )
+
+        return Sight([RouterState(members=tuple(map(member, ready)))] if self.is_heard else [])
+
+    def _pass(self):
+        raw = manifest({"namespace": "ns", "uid": "u", "generation": 1}, **self.spec) | {
+            "status": self.status
+        }
+        service, pods = accepted(raw), self.pods()
+        sight = self._sight(pods)
+        plan = plan_children(raw, service, IMAGE, self.children, pods, Scene(self.now, sight))
+        kept = {(c["kind"], name_of(c)): c for c in self.children if c not in plan.prune}
+        self.children = list(
+            (kept | {(w.wanted["kind"], name_of(w.wanted)): w.wanted for w in plan.writes}).values()
+        )
+        self.status, _ = next_status(Observation(raw, service, plan, pods=pods, sight=sight), stamp(self.now))
+        Status.model_validate(self.status)
+
+    def lose_revisions(self):
+        self.children = [child for child in self.children if child["kind"] != "ControllerRevision"]
+
+    def turn(self, state, names):
+        self.states |= dict.fromkeys(names, (state, self.now))
+        return self.wait(0)

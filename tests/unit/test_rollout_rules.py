@@ -1,0 +1,51 @@
+"""What `rollout` and `autoscale` refuse, and the settings that follow from them."""
+
+import pytest
+
+from tandem.render.check import check
+from tandem.render.shared import settings
+from tests.support.rendering import manifest, service
+
+SLEEPY = {"autoscale": {"min": 0, "max": 2}}
+
+
+@pytest.mark.parametrize(
+    ("spec", "path"),
+    [
+        ({"rollout": {"maxSurge": 0, "maxUnavailable": 0}}, "spec.rollout.maxUnavailable"),
+        (
+            {"rollout": {"maxSurge": 0}, "decode": {"rollout": {"maxUnavailable": 0}}},
+            "spec.decode.rollout.maxUnavailable",
+        ),
+        ({"rollout": {"deadline": 0}}, "spec.rollout.deadline"),
+        ({"decode": {"rollout": {"deadline": "1m"}}}, "spec.decode.rollout.deadline"),
+        ({"decode": SLEEPY | {"replicas": 2}}, "spec.decode.replicas"),
+        ({"prefill": {"autoscale": {"min": 3, "max": 2}}}, "spec.prefill.autoscale.min"),
+        ({"decode": {"autoscale": {"min": 1}}}, "spec.decode.autoscale.max"),
+        ({"decode": {"autoscale": {"max": 2, "targetTokens": 9}}}, "spec.decode.autoscale.targetTokens"),
+        ({"decode": {"autoscale": {"max": 2, "scaleDownDelay": 0}}}, "spec.decode.autoscale.scaleDownDelay"),
+        ({"decode": SLEEPY, "router": {"replicas": 0}}, "spec.decode.autoscale"),
+        ({"decode": SLEEPY, "router": {"wakeTimeout": 0}}, "spec.router.wakeTimeout"),
+    ],
+)
+def test_it_is_refused_by_its_path(spec, path):
+    assert [fault.path for fault in check(manifest(**spec)).errors] == [path]
+
+
+def test_a_target_that_the_queue_cannot_reach_is_warned_of():
+    decode = {"autoscale": {"max": 2, "targetRequests": 8}, "batching": {"maxSequences": 4, "maxQueue": 4}}
+
+    assert "spec.decode.autoscale.targetRequests" in [f.path for f in check(manifest(decode=decode)).warnings]
+
+
+@pytest.mark.parametrize(
+    ("spec", "seconds"),
+    [
+        ({"decode": SLEEPY}, 600),
+        ({"decode": {"autoscale": {"max": 2}}}, 0),
+        ({"prefill": SLEEPY}, 0),
+        ({"prefill": SLEEPY, "engine": {"type": "sglang"}}, 600),
+    ],
+)
+def test_routers_hold_requests_only_for_a_pool_that_they_cannot_do_without(spec, seconds):
+    assert settings(service(**spec)).wake_timeout == seconds
