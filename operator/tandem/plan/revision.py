@@ -6,6 +6,7 @@ default-valued fields are left out, and a field that is added later changes noth
 
 import hashlib
 import json
+from functools import cache
 from typing import Any, Final
 
 from pydantic import BaseModel
@@ -124,9 +125,9 @@ def _stated(model: BaseModel | None, *left_out: str) -> Form:
     form: Form = {}
     if model is None:
         return form
-    for name, field in type(model).model_fields.items():
-        key, value = field.alias or name, getattr(model, name)
-        if key in left_out or value == field.get_default(call_default_factory=True):
+    for name, key, default in _fields(type(model)):
+        value = getattr(model, name)
+        if key in left_out or value == default:
             continue
         if isinstance(value, BaseModel):
             value = _stated(value)
@@ -134,6 +135,14 @@ def _stated(model: BaseModel | None, *left_out: str) -> Form:
             value = [_stated(item) if isinstance(item, BaseModel) else item for item in value]
         form[key] = value
     return _present(form)
+
+
+@cache  # pydantic inspects a factory's signature each time it is asked for a default
+def _fields(model: type[BaseModel]) -> list[tuple[str, str, Any]]:
+    return [
+        (name, field.alias or name, field.get_default(call_default_factory=True))
+        for name, field in model.model_fields.items()
+    ]
 
 
 def _present(form: Form) -> Form:

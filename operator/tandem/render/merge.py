@@ -1,7 +1,8 @@
 """Kubernetes's strategic merge patch, for pod templates. The Python client has none."""
 
-import copy
 from typing import Any, Final
+
+from tandem.render.template import copied
 
 _CONTAINER_LISTS: Final = {
     "env": "name",
@@ -35,7 +36,7 @@ class MergeError(Exception):
 
 def merge(template: dict[str, Any], patch: dict[str, Any], path: str) -> dict[str, Any]:
     """A patched copy of a PodTemplateSpec. `path` is where the patch was stated, for errors."""
-    merged = _merge_mapping(copy.deepcopy(template), copy.deepcopy(patch), (), path)
+    merged = _merge_mapping(copied(template), copied(patch), (), path)
     return dict(sorted(merged.items()))  # metadata before spec, for the reader
 
 

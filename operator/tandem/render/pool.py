@@ -4,7 +4,6 @@ Workloads come from the frozen value alone, so a new release of the operator res
 Every release must go on reading every earlier format.
 """
 
-import copy
 import itertools
 from collections.abc import Sequence
 from typing import Final
@@ -16,7 +15,7 @@ from tandem.api.units import seconds
 from tandem.engines.catalog import needs_prefill
 from tandem.render import engine_pod, gangs, metadata
 from tandem.render.image import TandemImage
-from tandem.render.template import Object, fill
+from tandem.render.template import Object, copied, fill
 
 FORMAT: Final = 1
 
@@ -74,7 +73,7 @@ def controller_revision(frozen: Object, number: int = 1) -> Object:
         "kind": "ControllerRevision",
         "metadata": _workload(frozen)["metadata"],
         "revision": number,
-        "data": copy.deepcopy(frozen),
+        "data": copied(frozen),
     }
 
 
@@ -103,7 +102,7 @@ def with_pod_template(frozen: Object, template: Object) -> Object:
 
 
 def _replica(frozen: Object, index: int) -> list[Object]:
-    stateful_set, companions = _workload(frozen), copy.deepcopy(frozen["companions"])
+    stateful_set, companions = _workload(frozen), copied(frozen["companions"])
     name = names.replica(stateful_set["metadata"]["name"], index)
     label, pod = {names.REPLICA_LABEL: name}, stateful_set["spec"]["template"]["metadata"]
     for child in (*companions, stateful_set):
@@ -123,5 +122,5 @@ def _key(frozen: Object) -> str:
 
 
 def _workload(frozen: Object) -> Object:
-    workload: Object = copy.deepcopy(readable(frozen)[_key(frozen)])
+    workload: Object = copied(readable(frozen)[_key(frozen)])
     return workload
