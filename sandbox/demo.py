@@ -33,10 +33,10 @@ def run(engine: str) -> None:
     with choice.temporary("demo") as cluster, contextlib.closing(Namespace(cluster, "default")) as namespace:
         name = _deploy(namespace, engine)
         url = namespace.service_url(name)
-        if namespace.pods(name, "prefill"):
+        if engine == "vllm":
             _ask_and_show_transfer(namespace, name, url)
         else:
-            _ask(url)
+            _ask_and_show_slot(namespace, name, url)
         _show(namespace, "get", "tdm")
         _freeze_and_recover(namespace, name, _ENGINE_PROCESS[engine])
         _ask(url)
@@ -120,7 +120,8 @@ def _wait_routed(url: str) -> None:
     wait_until(answers, "the Service to answer")
 
 
-def _ask(url: str) -> None:
+def _ask(url: str) -> Object:
+    """Prints the answer, and returns its last event."""
     _wait_routed(url)
     say(f"POST /v1/chat/completions: {QUESTION}")
     messages = [{"role": "user", "content": QUESTION}]
@@ -132,12 +133,33 @@ def _ask(url: str) -> None:
             raise SandboxError(f"the Service answered {response.status_code}: {response.read().decode()}")
         for line in response.iter_lines():
             if line.startswith("data: {"):
-                event = json.loads(line.removeprefix("data: "))
+                event: Object = json.loads(line.removeprefix("data: "))
                 if "error" in event:
                     raise SandboxError(f"the stream ended in an error: {event['error']}")
                 for part in event["choices"]:
                     print(part["delta"].get("content") or "", end="", flush=True)
     print(flush=True)
+    return event
+
+
+def _ask_and_show_slot(namespace: Namespace, name: str, url: str) -> None:
+    (prefill,) = namespace.pods(name, "prefill")
+    admin = namespace.pod_url(prefill, 8001)
+
+    def computed() -> float:
+        return total(
+            httpx.get(f"{admin}/metrics", timeout=30, trust_env=False).text, "llamacpp:prompt_tokens_total"
+        )
+
+    say(f"KVTransfer: {namespace.condition(name, 'KVTransfer')['message']}")
+    before, timings = computed(), _ask(url)["timings"]
+    cached, own = timings["cache_n"], timings["prompt_n"]
+    if own != 1:
+        raise SandboxError(f"decode computed {own} tokens of the prompt itself\n{namespace.diagnostics()}")
+    say(
+        f"By llama.cpp's own counts, prefill computed {computed() - before:.0f} prompt tokens. Decode found "
+        f"{cached} in the restored slot (cache_n), and computed {own} (prompt_n)"
+    )
 
 
 def _ask_and_show_transfer(namespace: Namespace, name: str, url: str) -> None:

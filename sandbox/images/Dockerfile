@@ -9,7 +9,8 @@ RUN pip install --no-cache-dir --no-deps -r /opt/lib/requirements-dev.txt
 FROM base AS simulator
 COPY sandbox/__init__.py /opt/lib/sandbox/
 COPY sandbox/simulator /opt/lib/sandbox/simulator
-RUN printf '#!/bin/sh\nexec python -m sandbox.simulator "$@"\n' >/usr/local/bin/vllm && chmod +x /usr/local/bin/vllm
+RUN python -m sandbox.simulator.stand_ins
+ENV PATH=/opt/bin:$PATH
 ENTRYPOINT ["vllm", "serve"]
 
 FROM base AS installer

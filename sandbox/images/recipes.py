@@ -13,6 +13,7 @@ from sandbox import engines, images
 from sandbox.images.oci import Image
 from sandbox.install import cache, model, programs, vllm
 from sandbox.process import CHECKOUT, run
+from sandbox.simulator import stand_ins
 
 CACHE_MOUNT = Path("/opt/sandbox")
 PAUSE = "localhost/pause:1"
@@ -49,8 +50,9 @@ def simulator() -> Image:
     files = {
         f"{_LIBRARY}/sandbox/__init__.py": b"",
         **_tree(CHECKOUT / "sandbox/simulator", "sandbox/simulator"),
-        "/opt/bin/vllm": _script(python, "-P", "-m", "sandbox.simulator"),
+        **{path: text.encode() for path, text in stand_ins.files(str(python)).items()},
         "/opt/bin/python": _script(python),
+        "/opt/bin/python3": _script(python),
     }
     return Image(images.SIMULATOR, ("vllm", "serve"), _FILES | _with_bytecode(files), _LINKS, _PYTHON_ENV)
 

@@ -1,4 +1,4 @@
-"""Real llama.cpp in a pod, from the demo's own manifest."""
+"""Real llama.cpp in a prefill and a decode pod, from the demo's own manifest."""
 
 import contextlib
 from signal import SIGSTOP
@@ -14,7 +14,7 @@ from tests.support.specs import MODEL
 
 
 @pytest.mark.usefixtures("llamacpp_image")
-def test_demo_manifest_answers_and_its_frozen_engine_is_restarted(namespace: Namespace) -> None:
+def test_demo_manifest_hands_off_and_its_frozen_engine_is_restarted(namespace: Namespace) -> None:
     manifest = yaml.safe_load((CHECKOUT / MANIFESTS["llamacpp"]).read_text())
     name = manifest["metadata"]["name"]
     client = openai.OpenAI(base_url=f"{namespace.deploy(manifest)}/v1", api_key="none", max_retries=0)
@@ -31,8 +31,11 @@ def test_demo_manifest_answers_and_its_frozen_engine_is_restarted(namespace: Nam
         return "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
 
     assert wait_until(models, "the Service to answer") == [MODEL]
+    assert "63 tokens" in namespace.condition(name, "KVTransfer")["message"]
+    answer = client.chat.completions.create(**options)
+    assert "Paris" in answer.choices[0].message.content
+    assert (answer.timings["cache_n"], answer.timings["prompt_n"]) == (answer.usage.prompt_tokens - 1, 1)
     assert "Paris" in streamed()
-    assert "Paris" in client.chat.completions.create(**options).choices[0].message.content
 
     (pod,) = namespace.pods(name, "decode")
     assert namespace.container(pod)["restartCount"] == 0

@@ -109,7 +109,6 @@ def test_faults_of_shape_and_of_rules_come_together():
             {"decode": {"podTemplate": {"metadata": {"labels": {"tandem.dev/role": "x"}}}}},
             "spec.decode.podTemplate.metadata.labels.tandem.dev/role",
         ),
-        (LLAMACPP | {"prefill": {}}, "spec.prefill"),
         (LLAMACPP | {"kv": {"blockSize": 16}}, "spec.kv.blockSize"),
         (LLAMACPP | {"kv": {"dtype": "fp8"}}, "spec.kv.dtype"),
         (LLAMACPP | {"gpu": {"memoryFraction": 0.5}}, "spec.gpu.memoryFraction"),

@@ -206,7 +206,7 @@ def test_llamacpp_gets_a_context_for_every_slot():
     assert "command" not in rendered
     assert " ".join(rendered["args"]) == (
         "--model /mnt/model/dir/m.gguf --host 127.0.0.1 --port 8200 --alias qwen --metrics --parallel 3"
-        " --ctx-size 3072 --batch-size 128 --threads-http 267 --threads 2 --cache-ram 512"
+        " --ctx-size 3072 --batch-size 128 --cache-ram 512 --threads-http 267 --threads 2"
     )
 
 

@@ -120,6 +120,10 @@ class Wire:
     restream: Restreaming | None = None
 
 
+class Forbidden(Exception):
+    """From a `screen`: the request may not reach the engine."""
+
+
 class WireOptions(msgspec.Struct, rename="kebab", forbid_unknown_fields=True):
     """How this engine was started, from the sidecar's `--engine-option KEY=VALUE`."""
 

@@ -13,7 +13,7 @@ class Model:
     inputs: frozenset[str]
     required: frozenset[str]
     decoupled: bool
-    counts_steps: bool  # the C++ back end does
+    counts_steps: bool  # all but the LLM API's do
 
 
 def read(folder: Path) -> dict[str, Model]:
@@ -30,4 +30,25 @@ def _model(config: str) -> Model:
         required=frozenset(name for name, rest in inputs.items() if "optional: true" not in rest),
         decoupled=bool(re.search(r"decoupled: [Tt]rue", config)),
         counts_steps='backend: "tensorrtllm"' in config,
+    )
+
+
+def example() -> dict[str, str]:
+    """The files of a repository with just what `read` looks at, by path."""
+    templates = {"text_input": False, "max_tokens": False, "stream": True}
+    llmapi = {"text_input": False, "sampling_param_max_tokens": True, "streaming": True}
+    models = {
+        "ensemble": ("tensorrtllm", templates, True),
+        "tensorrt_llm_bls": ("python", templates, False),
+        "tensorrt_llm": ("python", llmapi, True),
+    }
+    return {f"{name}/config.pbtxt": _config(*model) for name, model in models.items()}
+
+
+def _config(backend: str, optional: dict[str, bool], decoupled: bool) -> str:
+    inputs = ",\n".join(
+        f'  {{ name: "{name}" optional: {str(may).lower()} }}' for name, may in optional.items()
+    )
+    return (
+        f'backend: "{backend}"\nmodel_transaction_policy {{ decoupled: {decoupled} }}\ninput [\n{inputs}\n]\n'
     )

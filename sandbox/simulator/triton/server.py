@@ -12,7 +12,7 @@ from sandbox.simulator.triton import repository
 from sandbox.simulator.triton.api import Api
 
 _SERVER_FLAGS = """--grpc-port --grpc-address --allow-grpc --allow-http --allow-metrics --backend-config
-    --model-control-mode --load-model --exit-timeout-secs --log-verbose --http-thread-count"""
+    --model-control-mode --load-model --exit-timeout-secs --cuda-memory-pool-byte-size"""
 _FRONT_END_FLAGS = "--tokenizer --backend --default-max-tokens --kserve-grpc-port --tool-call-parser"
 
 

@@ -79,6 +79,8 @@ def test_an_answer_put_together_from_a_stream_is_what_llamacpp_itself_gives(rig,
         ("/v1/chat/completions", {"messages": "no list"}),
         ("/v1/responses", {"input": "Hi", "max_output_tokens": 4}),
         ("/v1/messages", {"messages": messages}),
+        ("/completion", {"prompt": "Hi", "n_probs": 2, "return_tokens": True, "id_slot": 0}),
+        ("/completion", {"prompt": ["Hi", "1, 2,"], "id_slot": 0}),
     ]:
         body |= {"max_tokens": 4, "temperature": 0, "cache_prompt": False}
         direct, assembled = http.post(engine.url + path, json=body), pod.post(body, path)

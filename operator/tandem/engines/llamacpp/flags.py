@@ -32,6 +32,13 @@ _OWNED: Final = (
     ("--cache-type-k", "LLAMA_ARG_CACHE_TYPE_K", "use spec.kv.dtype"),
     ("--cache-type-v", "LLAMA_ARG_CACHE_TYPE_V", "use spec.kv.dtype"),
     ("--cache-prompt", "LLAMA_ARG_CACHE_PROMPT", "use spec.kv.prefixCaching"),
+    ("--cache-ram", "LLAMA_ARG_CACHE_RAM", "use spec.kv.offload.cpu"),
+    ("--slot-save-path", None, "remove it: a service with a prefill pool gets one, for its hand-offs"),
+    (
+        "--slots",
+        "LLAMA_ARG_ENDPOINT_SLOTS",
+        "remove it: only the sidecar can reach that route, and it needs it",
+    ),
 )
 
 FLAGS: Final = Flags(
@@ -57,5 +64,13 @@ FLAGS: Final = Flags(
         "-sm": "--split-mode",
         "-t": "--threads",
         "-cram": "--cache-ram",
+        "-ngl": "--n-gpu-layers",
+        "--gpu-layers": "--n-gpu-layers",
+        "-kvu": "--kv-unified",
+        "-md": "--model-draft",
+        "--spec-draft-model": "--model-draft",
+        "-hfd": "--hf-repo-draft",
+        "-hfrd": "--hf-repo-draft",
+        "--spec-draft-hf": "--hf-repo-draft",
     },
 )

@@ -1,14 +1,24 @@
 """From a spec to the command line of `llama-server`."""
 
+import math
 from typing import Final
 
 from tandem.api.core import EnvVar
 from tandem.api.names import Role
 from tandem.api.service import Service
-from tandem.api.spec import Vendor
+from tandem.api.spec import Pool, Vendor
 from tandem.api.units import amount
 from tandem.engines.flags import stated
-from tandem.engines.interface import CACHE_MOUNT, Launch, cache_folder, cpu_threads, hub_mirror, hub_token
+from tandem.engines.interface import (
+    CACHE_MOUNT,
+    Launch,
+    cache_folder,
+    cpu_threads,
+    engine_options,
+    hub_mirror,
+    hub_token,
+)
+from tandem.engines.llamacpp import extras
 from tandem.engines.llamacpp.flags import FLAGS
 
 DEFAULT_SLOTS: Final = 4
@@ -18,6 +28,8 @@ CPU_BATCH: Final = 128
 # A waiting request holds a thread too: room for the default queue, and for the sidecar's probes.
 SPARE_HTTP_THREADS: Final = 256 + 8
 _PROMPT_CACHE_MIB: Final = 8192  # the server's default, whatever the memory limit
+SLOT_FOLDER: Final = "/run/tandem/slots"  # in the volume that the engine shares with its sidecar
+_OWN_MIB: Final = 1024  # of host memory, beside the prompt cache
 
 _TAG_PARTS: Final = {"nvidia": "-cuda", "amd": "-rocm", "intel": "-intel", "none": ""}
 
@@ -51,7 +63,16 @@ def launch(service: Service, role: Role) -> Launch:
         "--cache-type-v": kv.dtype,
         "--cache-prompt": kv.prefix_caching,
         "--embeddings": service.spec.model.task == "embed" or None,
+        "--cache-ram": prompt_cache(service, role),
+        "--slot-save-path": SLOT_FOLDER if service.transfer else None,
+        **extras.adapters(service),
+        **extras.speculation(service),
     }
+    told = {
+        "slot-dir": SLOT_FOLDER if service.transfer else None,
+        "adapters": ",".join(adapter.name for adapter in service.spec.model.adapters) or None,
+    }
+    offloaded = prompt_cache(service, role) if service.offload(role) else None
     cache = [EnvVar(name="LLAMA_CACHE", value=f"{CACHE_MOUNT}/llama.cpp")] if service.downloads else []
     return Launch(
         command=(),
@@ -59,6 +80,8 @@ def launch(service: Service, role: Role) -> Launch:
         env=[*hub_token(service), *hub_mirror(service, "MODEL_ENDPOINT"), *cache],
         folders=[cache_folder(service)] if cache else [],
         max_sequences=parallel,
+        memory=f"{offloaded + _OWN_MIB}Mi" if offloaded else None,
+        sidecar_args=engine_options(told),
     )
 
 
@@ -69,15 +92,36 @@ def _model(service: Service) -> dict[str, object]:
     return {"--model": f"{source.location.rstrip('/')}/{file}" if file else source.location}
 
 
+def prompt_cache(service: Service, role: Role) -> int | None:
+    """Mebibytes of host memory for prompts that have left their slots. None: the server's default."""
+    size = service.stated_offload(role).cpu
+    if size is not None:
+        return int(amount(size)) >> 20
+    # That cache does not tell adapters apart, and a request that is pinned to a slot does not use it.
+    if service.spec.model.adapters or service.transfer:
+        return 0
+    limit = service.pool(role).resources.limits.get("memory")
+    return None if limit is None else min(_PROMPT_CACHE_MIB, int(amount(limit)) // 4 >> 20)
+
+
+def _threads(pool: Pool) -> int | None:
+    """Its threads wait for each other at every step, so it gets no more than are sure to have a core."""
+    request = pool.resources.requests.get("cpu")
+    return cpu_threads(pool) if request is None else max(1, math.floor(amount(request)))
+
+
 def _defaults(service: Service, role: Role) -> dict[str, object]:
     """Flags that `args` or `env` may state differently."""
-    pool = service.pool(role)
+    pool, has_gpus = service.pool(role), service.vendor(role) != "none"
+    split = "row" if pool.parallelism.tensor > 1 else "layer"
     flags: dict[str, object] = {
         "--threads-http": slots(service, role) + SPARE_HTTP_THREADS,
-        "--threads": cpu_threads(pool),
+        "--threads": _threads(pool),
+        "--n-gpu-layers": "auto" if has_gpus else None,  # as many as fit
+        "--split-mode": split if has_gpus and service.gpu_count(role) > 1 else None,
+        # A restore leaves in place the checkpoints of the slot's last prompt, which are another request's.
+        "--ctx-checkpoints": 0 if service.transfer and role == "decode" else None,
     }
-    if (memory := pool.resources.limits.get("memory")) is not None:
-        flags["--cache-ram"] = min(_PROMPT_CACHE_MIB, int(amount(memory)) // 4 >> 20)
     # A flag would win over the user's variable.
     variables = {entry.name for entry in service.env(role)}
     return {

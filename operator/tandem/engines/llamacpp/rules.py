@@ -13,12 +13,6 @@ from tandem.engines.llamacpp.launch import context
 _KV_TYPES: Final = ("f32", "f16", "bf16", "f8_e4m3", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
 
 
-def there_is_one_pool(service: Service) -> Iterator[Fault]:
-    if service.spec.prefill:
-        reason = "llama.cpp has no KV connector"
-        yield Fault("spec.prefill", reason, "remove the pool, or set engine.type to vllm")
-
-
 def fields_have_a_meaning(service: Service) -> Iterator[Fault]:
     model = service.spec.model
     fields: list[tuple[str, object, str]] = [
@@ -102,7 +96,6 @@ RULES: Final[tuple[Rule, ...]] = (
     FLAGS.exist_in_the_version,
     values_are_items_of_their_own,
     attention_suits_the_cache,
-    there_is_one_pool,
     fields_have_a_meaning,
     model_is_one_file,
     name_is_one_alias,

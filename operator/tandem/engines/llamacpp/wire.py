@@ -31,7 +31,8 @@ def read_metrics(text: bytes) -> Sample:
 
 def _choose_adapter(names: list[str], fields: Fields) -> Fields:
     """The server knows adapters by number. Only if one is named does it see that a slot's KV is another's."""
-    model = msgspec.json.decode(fields.get("model", b"null"))
+    given = fields.get("model", b"")
+    model = msgspec.json.decode(given) if bytes(given).startswith(b'"') else None
     choice = {"id": names.index(model), "scale": 1} if model in names else {"id": 0, "scale": 0}
     return fields | {"lora": raw([choice])}
 

@@ -7,6 +7,7 @@ from msgspec import Raw
 
 from tandem.engines.fields import (
     FALSE,
+    NULL,
     NULL_OR_FALSE,
     NULL_OR_ONE,
     ONE,
@@ -19,7 +20,7 @@ from tandem.engines.fields import (
     without,
 )  # fmt: skip
 from tandem.engines.handoffs import TwoStep
-from tandem.engines.wire import OPENAI_ROUTES, Probe, Pulse, Sample, Series, Wire, WireOptions
+from tandem.engines.wire import OPENAI_ROUTES, Forbidden, Probe, Pulse, Sample, Series, Wire, WireOptions
 
 _WANTED = Series.pattern(
     "(?:trtllm_)?",
@@ -153,6 +154,13 @@ def _as_chunks(whole: Json, options: object) -> list[Json]:
     return [whole, whole | {"choices": [], "usage": usage}] if counted else [whole]
 
 
+def screen(fields: Fields) -> None:
+    if not has_only(fields, {"lora_request": NULL}):
+        raise Forbidden(
+            "lora_request is not relayed: it would let a client name any path in the engine's pod."
+        )
+
+
 def build(options: Options) -> Wire:
     # /health_generate sends a chat, which a model with no chat template refuses.
     probe = {"model": options.model, "prompt": "1", "max_tokens": 1, "temperature": 0}
@@ -164,5 +172,6 @@ def build(options: Options) -> Wire:
         pulse=Pulse(b"/metrics", last_step),
         default_slots=2048,
         blames_clients=True,
+        screen=screen,
         handoff=ContextFirst(options.model),
     )

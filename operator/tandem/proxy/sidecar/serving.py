@@ -153,7 +153,10 @@ class Serving(Proxy):
         if route.opaque:
             return {}, exchange.body
         given = read_json(_read_fields, exchange.body)
-        fields = self.wire.screen(given) or given
+        try:
+            fields = self.wire.screen(given) or given
+        except wire.Forbidden as error:
+            raise Refusal(400, "forbidden_field", str(error)) from None
         if sent := TRANSFER_FIELDS.intersection(fields):
             protocol = self.wire.handoff if self.pod.role == "prefill" else None
             host = exchange.transport.get_extra_info("sockname")[0] if self.transfer_port else ""

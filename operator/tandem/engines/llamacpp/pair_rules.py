@@ -1,0 +1,65 @@
+"""What a hand-off by slot files needs of the two pools."""
+
+from collections.abc import Iterator
+from typing import Final
+
+from tandem.api.faults import Fault
+from tandem.api.rules import Rule
+from tandem.api.service import Service
+from tandem.api.spec import Transfer
+from tandem.api.units import seconds
+from tandem.engines.llamacpp.flags import FLAGS
+from tandem.engines.llamacpp.launch import slots
+from tandem.engines.offers import refused
+
+# With these a slot's file would mean something else to the other pool.
+_LAYOUT_FLAGS = """--flash-attn --swa-full --lora --lora-scaled --control-vector --control-vector-scaled
+    --override-kv --rope-scaling --rope-scale --rope-freq-base --rope-freq-scale --yarn-orig-ctx
+    --yarn-ext-factor --yarn-attn-factor --yarn-beta-slow --yarn-beta-fast"""
+_LAYOUT: Final = frozenset(_LAYOUT_FLAGS.split())
+_NO_DRAFT: Final = "saves no KV of a draft model with a slot"
+_UNFIT: Final = {
+    "--kv-unified": "would clear a slot between its restore and its request",
+    "--mmproj": "cannot save the slots of a multimodal model",
+    "--model-draft": _NO_DRAFT,
+    "--hf-repo-draft": _NO_DRAFT,
+}
+_OR_ONE_POOL: Final = "remove it, or spec.prefill"
+
+
+def pools_have_as_many_slots(service: Service) -> Iterator[Fault]:
+    if service.transfer and (wanted := slots(service, "decode")) != slots(service, "prefill"):
+        reason = "llama.cpp restores a slot only from a server with as many slots"
+        yield Fault("spec.prefill.batching.maxSequences", reason, f"set it to decode's {wanted}")
+
+
+def fields_suit_slot_files(service: Service) -> Iterator[Fault]:
+    transfer, speculative = service.transfer, service.spec.engine.speculative
+    if transfer is None:
+        return
+    leased = seconds(transfer.lease) != seconds(Transfer().lease)
+    settings: list[tuple[str, object, str]] = [
+        ("spec.kv.transfer.lease", leased, "holds nothing once it has sent a slot's file"),
+        ("spec.kv.transfer.extra", transfer.extra, "has no connector settings"),
+    ]
+    yield from refused("llama.cpp", settings)
+    fields: list[tuple[str, object, str]] = [
+        ("spec.model.adapters", service.spec.model.adapters, "does not save which adapter a slot's KV is of"),
+        ("spec.engine.speculative", speculative and speculative.method != "ngram", _NO_DRAFT),
+    ]
+    for role in filter(service.offload, service.roles):
+        fields.append((service.offload_path(role, "cpu"), True, "keeps no prompt cache for pinned slots"))
+    yield from refused("llama.cpp", fields, _OR_ONE_POOL)
+
+
+def flags_suit_slot_files(service: Service) -> Iterator[Fault]:
+    for base, words in service.arg_lists() if service.transfer else ():
+        for index, word in enumerate(words):
+            if (flag := FLAGS.among(word, _UNFIT)) and not word.startswith("--no-"):
+                yield Fault(f"{base}[{index}]", f"with {flag}, llama.cpp {_UNFIT[flag]}", _OR_ONE_POOL)
+            elif base != "spec.engine.args" and (flag := FLAGS.among(word, _LAYOUT)):
+                reason = f"{flag} changes the KV, which both pools must share"
+                yield Fault(f"{base}[{index}]", reason, "move it to spec.engine.args")
+
+
+RULES: Final[tuple[Rule, ...]] = (pools_have_as_many_slots, fields_suit_slot_files, flags_suit_slot_files)
