@@ -17,7 +17,7 @@ PYTEST := $(BIN)/pytest $(PYTEST_ARGS)
 help: ## List the commands
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 18
 
-demo: $(VENV) ## Serve a model on a local cluster, then clean up. ENGINE=vllm for prefill and decode
+demo: $(VENV) ## Serve a model on a local cluster, then clean up. ENGINE=vllm for vLLM
 	@exec $(BIN)/python -m sandbox demo --engine $(ENGINE)
 
 up: $(VENV) ## Keep such a cluster, reachable from your shell
