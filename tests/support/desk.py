@@ -80,7 +80,9 @@ class Desk:
         return made
 
     def _pod(self, template, name):
-        state, since = self.states.setdefault(name, ("ready" if role_of(template) == "router" else self.fate, self.now))
+        state, since = self.states.setdefault(
+            name, ("ready" if role_of(template) == "router" else self.fate, self.now)
+        )
         pod = {"metadata": template["metadata"] | {"name": name, "namespace": "ns", "uid": name}}
         if state in UNSCHEDULED:
             reason, message = UNSCHEDULED[state]

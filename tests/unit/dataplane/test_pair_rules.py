@@ -72,3 +72,11 @@ def test_a_long_answer_outlives_its_prefill_pod():
 def test_a_pull_is_given_up_when_nobody_can_have_renewed_its_lease():
     quiet = {"prompt": False, "waiting": 1, "fetching": 0, "flowing": False}
     assert ruling(**quiet, life=4) == ruling(**quiet, peer=Peer(stalled=True)) == pulls.UNSAFE
+
+
+def test_without_gauges_a_pull_is_left_to_the_engine_for_two_leases():
+    watch, stream, whole = PullWatch(), Pull(0, 0, True), Pull(0, 0, False)
+    watch.observe(Sample(), 61)
+    rulings = [watch.judge(stream, Peer(), now, life, 15, 30) for now, life in ((59, 0), (61, 50), (61, 0))]
+    assert rulings == [None, pulls.STUCK, pulls.UNSAFE]
+    assert (watch.has_landed(whole, 30), watch.has_landed(stream, 30)) == (True, False)

@@ -60,13 +60,14 @@ class PullWatch:
         def lasted(since: float | None) -> float:
             return 0.0 if since is None else self._read - max(since, pull.sent)
 
+        if self._sample.transfers is None and not peer.stalled:  # it fails a pull of expired blocks itself
+            overdue = pull.prompt and now - pull.sent > _LEASES * lease
+            return (STUCK if life > pull.sent else UNSAFE) if overdue else None
         # An engine renews the lease of a queued request, but only while it runs.
         if peer.stalled or now - max(life, pull.sent) > lease / 2:
             return UNSAFE
         if peer.gone and lasted(self._fetching) > 1.0:
             return UNSAFE
-        if self._sample.transfers is None and pull.prompt and now - pull.sent > _LEASES * lease:
-            return STUCK
         if lasted(self._jammed) > deadline or (pull.prompt and lasted(self._unqueued) > deadline):
             return STUCK
         return SUSPECT if lasted(self._fetching) > deadline else None

@@ -69,7 +69,7 @@ class TwoStepHandoffs(Handoffs[TwoStep]):
                 self.pairs.doubt(leg.prefill, now)
             elif ruling:
                 leg.ruling = ruling
-                call.abort(Failure(Cause.STALLED, f"the KV did not arrive within {deadline:g}s"))
+                call.abort(Failure(Cause.STALLED, f"the KV did not arrive within {now - leg.pull.sent:.0f}s"))
 
     def _peer(self, leg: _Leg) -> Peer:
         state, boot = leg.member.state, leg.prefill.boot
