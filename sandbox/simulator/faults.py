@@ -13,6 +13,7 @@ class Faults:
     wedged: bool = False  # nothing is scheduled: 0 running, and the waiting count climbs
     crash: bool = False  # the core dies now, and the server follows
     crash_on_request: bool = False
+    warming_up: bool = False  # SGLang: its own first request has moved the counters, and is not done
     hollow_handoff: bool = False  # on either side: no KV moves, and decode computes the prompt itself
     # On decode: side channels, as HOST or HOST:PORT, from which a pull fails or never ends.
     failing_peers: list[str] = field(default_factory=list)

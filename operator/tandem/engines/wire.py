@@ -113,6 +113,7 @@ class Wire:
     metrics_port: int | None = None  # if not the engine's own
     pulse: Pulse | None = None
     queues_well: bool = True  # if not, requests beyond its slots wait in the sidecar
+    warms_up: bool = False  # with requests of its own, so its counters do not show that it has served
     blames_clients: bool = False  # it answers 400 for its own failures too
     private_headers: frozenset[bytes] = frozenset()  # which a client may not send it
     screen: Callable[[Fields], Fields | None] = lambda _: None  # the request as it must be changed, if at all

@@ -19,6 +19,7 @@ from sandbox.simulator.sglang.rooms import Rooms
 
 _BOOTSTRAP_PORT = 8998
 _HEALTH_SECONDS = 20
+_WARM_UP_TOKENS = 6
 _UNDERSTOOD: dict[str, dict[str, Any]] = {
     "--model-path": {"required": True},
     "--served-model-name": {},
@@ -98,7 +99,7 @@ class Api(Front):
 
     async def _check_health(self, request: web.Request) -> web.Response:
         """Any output of the scheduler will do, and the first look for it is after a second."""
-        if not self.accepting:
+        if not self.accepting or self.faults.warming_up:
             return web.Response(status=503)
         steps = self.core.counts["steps"]
         with self.running([] if self.core.load().running else [self.job([0], 1)]):
@@ -127,7 +128,10 @@ class Api(Front):
             "page_size": self._options.page_size,
         }
         lines = {f"sglang:{name}{{{rank}}}": value for name, value in values.items()}
-        for mode, count in (("prefill_compute", counts["prefilled"]), ("decode", counts["generated"])):
+        for mode, count in (
+            ("prefill_compute", counts["prefilled"] + _WARM_UP_TOKENS),
+            ("decode", counts["generated"]),
+        ):
             lines[f'sglang:realtime_tokens_total{{mode="{mode}",{rank}}}'] = count
         return await self.exposition(lines)
 

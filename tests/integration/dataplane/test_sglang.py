@@ -1,5 +1,7 @@
 """The concurrent hand-off, on simulated SGLang. Left alone, a side waits 300 s for its partner."""
 
+import time
+
 import pytest
 
 from tests.support.dataplane import Rig, http, until
@@ -143,8 +145,16 @@ def test_a_draining_prefill_stays_for_the_rooms_that_are_open(rig, background):
     assert drained.result().status_code == 200
 
 
-def test_without_a_prefill_pool_it_serves_alone(rig):
-    pod = sglang(rig)
-    rig.start()
+def test_a_long_warm_up_is_no_stall_and_without_a_prefill_pool_it_serves_alone(rig):
+    rig.configure(stallTimeout=1, restartAfter=1)
+    pod = sglang(rig, warming_up=True)
+    rig.start(wait=False)
+    until(lambda: "got 503" in pod.state().get("detail", ""))
+    began = time.monotonic()
+    until(lambda: pod.state()["phase"] != "starting" or time.monotonic() > began + 3)
+    assert (pod.state()["phase"], pod.marked) == ("starting", False)
+    rig.configure(stallTimeout=30, restartAfter=150)
+    pod.engine.set(warming_up=False)
+    pod.await_phase("ready")
     pod.complete(PROMPT)
     assert not pod.state()["needsPrefill"]

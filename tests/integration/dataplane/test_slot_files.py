@@ -138,6 +138,16 @@ def test_prefill_takes_only_handoffs_and_its_slots_are_out_of_reach(pair):
     until(lambda: is_tidy(prefill, decode))
 
 
+def test_a_file_that_cannot_be_written_costs_no_request_and_the_pair_mends(pair):
+    prefill, decode, router = pair
+    decode.slot_folder.rmdir()
+    answer = router.post(GREEDY | {"prompt": riddle("glass")})
+    assert answer.json()["choices"][0]["text"].startswith(" glass")
+    assert (decode.handoffs("pull_failed"), decode.verdicts()) == (1, {prefill.name: "broken"})
+    decode.slot_folder.mkdir()
+    until(lambda: counts(router.post(GREEDY | {"prompt": fresh()}))[1] == 1)
+
+
 def test_decode_serves_alone_when_prefill_freezes_and_hands_off_again_when_it_thaws(rig):
     prefill, decode = add_pod(rig, "prefill", **PAIRED), add_pod(rig, "decode", **PAIRED)
     rig.start()

@@ -73,6 +73,7 @@ def build(options: Options) -> Wire:
         probes={"generate": probe, "embed": probe},
         read_metrics=read_metrics,
         default_slots=2048,
+        warms_up=True,
         private_headers=frozenset(f"x-override-{name}".encode() for name in _OVERRIDES),
         handoff=Rooms(options.bootstrap_port) if options.bootstrap_port else None,
     )

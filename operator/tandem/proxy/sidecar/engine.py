@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from time import monotonic
 
@@ -135,6 +136,8 @@ class Engine:
             self.health.listening = True
             return None
         sample = self.wire.read_metrics(text)
+        if self.wire.warms_up and not self.health.worked:  # compiling kernels in mid-warm-up is no stall
+            sample = replace(sample, progress=0.0)
         # Readings can overtake each other, and an older one would look like a restart.
         if asked >= self._newest_arrived:
             self._newest_arrived = self.clock.now()
