@@ -12,7 +12,7 @@ PYTEST := $(BIN)/pytest $(PYTEST_ARGS)
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo up down test test-unit test-vllm lint bench soak
+.PHONY: help demo up down test test-unit test-vllm test-sglang test-triton lint bench soak
 
 help: ## List the commands
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 18
@@ -34,6 +34,13 @@ test-unit: $(VENV) ## Only the tests that start no process
 
 test-vllm: $(VENV) ## Contract and end-to-end tests on real vLLM
 	exec $(PYTEST) -v -m vllm tests/contract tests/vllm
+
+test-sglang: $(VENV) ## Rendered command lines through SGLang's own parser. Installs 2 GB
+	exec $(PYTEST) tests/upstream/test_sglang_parser.py
+
+test-triton: $(VENV) ## Filled templates through Triton's schema. TRITON_TEMPLATES=a copy of /app/all_models
+	$(if $(TRITON_TEMPLATES),,$(error Set TRITON_TEMPLATES to a copy of /app/all_models from Triton's image))
+	exec $(PYTEST) tests/upstream/test_triton_templates.py
 
 lint: $(VENV) ## ruff, mypy, import-linter and helm lint
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ from tandem.cli import main
 from tandem.render.check import check
 from tandem.render.merge import merge
 from tests.support.dry_run import dry_run
+from tests.support.launches import TRITON_EXAMPLES
 from tests.support.rendering import (
     AWKWARD,
     EXAMPLES,
@@ -89,6 +90,18 @@ def test_an_example_and_all_that_it_becomes_are_accepted(kubectl, pod_groups, ex
     ]
     for stored in dry_run(kubectl, *documents):
         objects = children(accepted(stored))
+        objects += pods_of(objects)
+        assert len(dry_run(kubectl, *objects)) == len(objects)
+
+
+def test_tritons_examples_are_stored_whole_and_each_kind_of_its_pods_is_accepted(kubectl):
+    documents = [each for file in TRITON_EXAMPLES for each in yaml.safe_load_all(file.read_text())]
+    stored = {each["metadata"]["name"]: each for each in dry_run(kubectl, *documents)}
+    assert [each["spec"]["engine"] for each in stored.values()] == [
+        each["spec"]["engine"] for each in documents
+    ]
+    for name in ("llama-two-phases", "qwen-llmapi", "own-repository"):
+        objects = children(accepted(stored[name]))
         objects += pods_of(objects)
         assert len(dry_run(kubectl, *objects)) == len(objects)
 

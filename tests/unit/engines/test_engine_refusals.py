@@ -68,6 +68,7 @@ ERRORS = [
     # SGLang.
     (sglang("0.5.9"), "engine.version", "older than 0.5.23"),
     (sglang(gpu={"vendor": "amd"}), "gpu.vendor", "set spec.engine.image"),
+    (sglang(gpu={"vendor": "ascend"}, engine={"image": "npu"}, prefill={}), "prefill", "no connector"),
     (sglang(model=model(file="m.gguf")), "model.file", "whole repository"),
     (sglang(model=model(name="a:b")), "model.name", "colon"),
     (sglang(model=model(dtype="int4")), "model.dtype", "bfloat16"),
@@ -202,6 +203,8 @@ ERRORS = [
     (provided(engine=speculate("medusa")), "engine.speculative", "provided repository"),
     (templates({"tokenizer": None}), f"{TRITON}.tokenizer", "required"),
     (templates({"tokenizer": "pvc://a/../b"}), f"{TRITON}.tokenizer", ".. step"),
+    (templates(decode=shape(tensor=1024, pipeline=1024)), SHAPE, "64 is the most"),
+    (templates(model=model(DRAFT, trustRemoteCode=False)), "model.trustRemoteCode", "always run"),
     (templates(model=model()), "model.uri", "downloads nothing"),
     (templates(model=model(DRAFT, maxLength=9)), "model.maxLength", "was built"),
     (templates(model=model(DRAFT, name="a/b")), "model.name", "folder's name"),
@@ -300,6 +303,7 @@ WARNINGS = [
         "decode.batching.maxTokens",
         "chunked",
     ),
+    (provided(gpu={"count": 2}), "gpu.count", "parallelism"),
     (templates(gpu={"count": 2}), "gpu.count", "was built for"),
     (
         templates(keys(speculative_decoding_fast_logits=True)),

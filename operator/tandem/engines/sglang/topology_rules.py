@@ -36,6 +36,9 @@ def copies_stay_simple(service: Service) -> Iterator[Fault]:
 def the_pools_can_exchange_pages(service: Service) -> Iterator[Fault]:
     if service.spec.prefill is None:
         return
+    if any(service.vendor(role) == "ascend" for role in service.roles):
+        reason = "SGLang on Ascend moves KV with a back end of its own, for which Tandem has no connector"
+        yield Fault("spec.prefill", reason, "remove the pool, or set engine.type to vllm")
     prefill, decode = service.spec.prefill.parallelism, service.spec.decode.parallelism
     if decode.pipeline not in (1, prefill.pipeline):
         reason = f"is {decode.pipeline} against prefill's {prefill.pipeline}, so no hand-off would work"

@@ -11,7 +11,15 @@ from tandem.engines.flags import stated
 from tandem.engines.interface import FILES_MOUNT, Folder, Launch, Step, engine_options
 from tandem.engines.triton import prepare
 from tandem.engines.triton.flags import FLAGS
-from tandem.engines.triton.repository import DRAFT, ENCODERS, MAIN, Repository, settings, tokenizer
+from tandem.engines.triton.repository import (
+    DRAFT,
+    ENCODERS,
+    MAIN,
+    Repository,
+    settings,
+    tokenizer,
+    world_size,
+)
 from tandem.engines.trtllm import options
 
 GRPC_PORT: Final = Launch.port + 1
@@ -89,7 +97,7 @@ def _repository(service: Service) -> str:
 
 def _servers(service: Service) -> tuple[tuple[str, ...], list[str]]:
     """NVIDIA's own launch script leaves the server in the background, so its command line is made here."""
-    ranks, llm_api = service.spec.decode.parallelism.gpus, runs_the_llm_api(service)
+    ranks, llm_api = world_size(service), runs_the_llm_api(service)
     if llm_api and ranks == 1:
         return (_SERVER,), _server(service, 0)
     if llm_api:  # this launcher runs the server on rank 0, and a worker on each of the others

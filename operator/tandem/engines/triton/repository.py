@@ -22,6 +22,7 @@ COMMON: Final = (
     *("prompt_embedding_table_data_type", "encoder_input_features_data_type"),
 )
 DECODING_MODES: Final = ("medusa", "eagle", "lookahead")
+MOST_RANKS: Final = 64
 
 _BATCH: Final = 64
 _SCRIPTS: Final = 16  # each instance of a scripting model is a process, and holds one request
@@ -29,6 +30,11 @@ _SCRIPTS: Final = 16  # each instance of a scripting model is a process, and hol
 
 def settings(service: Service) -> Triton:
     return service.spec.engine.triton or Triton()
+
+
+def world_size(service: Service) -> int:
+    """Of one engine. A spec with more is refused, but its pod is still made for the other checks."""
+    return min(service.spec.decode.parallelism.gpus, MOST_RANKS)
 
 
 def tokenizer(service: Service) -> str | None:
@@ -115,7 +121,7 @@ class Repository:
 
     def devices(self) -> dict[str, list[int]]:
         """The GPUs of each engine, one a rank. A draft shares its target's, and each phase has its own."""
-        size, found = self.service.spec.decode.parallelism.gpus, dict[str, list[int]]()
+        size, found = world_size(self.service), dict[str, list[int]]()
         for model in self.executors:
             stated, first = self.stated(model).get("gpu_device_ids", ""), 0
             if model in PHASES:
@@ -182,7 +188,7 @@ class Repository:
             return {"kv_cache_host_memory_bytes": tier if tier and model == MAIN else None}
         context, generation = (len(devices[phase]) for phase in PHASES)
         first = 1 if model == PHASES[0] else 1 + context  # rank 0 orchestrates
-        tier = tier * self.service.spec.decode.parallelism.gpus // (context + generation)
+        tier = tier * world_size(self.service) // (context + generation)
         return {
             "gpu_device_ids": ",".join(map(str, devices[model])),
             "participant_ids": ",".join(map(str, range(first, first + len(devices[model])))),

@@ -13,7 +13,7 @@ from tandem.engines.history import order
 from tandem.engines.offers import refused
 from tandem.engines.triton import launch
 from tandem.engines.triton.flags import BOTH, FLAGS, FRONT_END_ONLY, HISTORY
-from tandem.engines.triton.repository import MAIN, Repository, settings
+from tandem.engines.triton.repository import MAIN, MOST_RANKS, Repository, settings
 from tandem.engines.trtllm import option_rules
 
 BASE: Final = "spec.engine.triton"
@@ -31,6 +31,15 @@ def there_is_one_pool(service: Service) -> Iterator[Fault]:
     if service.spec.prefill:
         fix = f"set engine.type to trtllm, or {BASE}.disaggregated for both phases in one pod"
         yield Fault("spec.prefill", "Triton moves no KV between pods", fix)
+
+
+def the_ranks_have_the_gpus(service: Service) -> Iterator[Fault]:
+    if (ranks := service.spec.decode.parallelism.gpus_a_pod) > MOST_RANKS:
+        reason = f"needs {ranks} ranks in one pod, and {MOST_RANKS} is the most"
+        yield Fault("spec.decode.parallelism", reason, "lower tensor or pipeline")
+    # An orchestrator places the engines itself, and the templates' rules count their GPUs.
+    if settings(service).repository != "templates" and not launch.orchestrates(service):
+        yield from host.no_gpu_is_idle(service)
 
 
 def fields_suit_the_form(service: Service) -> Iterator[Fault]:
@@ -55,7 +64,6 @@ def the_llm_api_can_run_it(service: Service) -> Iterator[Fault]:
     for base, values in service.option_sets():
         if not isinstance(values.get("triton_config", {}), dict):
             yield Fault(f"{base}.triton_config", "must be a mapping", "write, say, {decoupled: false}")
-    yield from host.no_gpu_is_idle(service)
 
 
 def prebuilt_engines_are_as_built(service: Service) -> Iterator[Fault]:
@@ -75,6 +83,11 @@ def prebuilt_engines_are_as_built(service: Service) -> Iterator[Fault]:
         *service.option_sets(),
     ]
     if form == "templates":
+        if "trust_remote_code" in spec.model.model_fields_set and not spec.model.trust_remote_code:
+            reason = "Triton's templates always run the code that comes with a tokenizer"
+            yield Fault(
+                "spec.model.trustRemoteCode", reason, "remove the field, and choose one that you trust"
+            )
         yield from refused("Triton", ((*row, "takes this from how the engine was built") for row in built))
         return
     built += [
@@ -164,6 +177,7 @@ RULES: Final[tuple[Rule, ...]] = (
     FLAGS.exist_in_the_version,
     args_suit_the_program,
     there_is_one_pool,
+    the_ranks_have_the_gpus,
     option_rules.platform_faults,
     fields_suit_the_form,
     the_llm_api_can_run_it,

@@ -1,6 +1,7 @@
 """The template keys and combinations that the back end would refuse, or pass over in silence."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Final
 
 from tandem.api.faults import Fault, warning
@@ -16,10 +17,12 @@ from tandem.engines.triton.repository import (
     Repository,
     draft_engine,
     settings,
+    world_size,
 )
 from tandem.engines.triton.templates import KEYS, text
 
 _BASE: Final = "spec.engine.triton.parameters"
+_MOST_FINDINGS: Final = 50  # a suggestion takes milliseconds
 _LOOKAHEAD: Final = ("lookahead_window_size", "lookahead_ngram_size", "lookahead_verification_set_size")
 _MODES: Final = dict.fromkeys(_LOOKAHEAD, "lookahead") | {
     "medusa_choices": "medusa",
@@ -51,7 +54,7 @@ def faults(service: Service) -> Iterator[Fault]:
     if settings(service).repository != "templates":
         return
     repository = Repository(service)
-    found = list(_keys(repository))
+    found = list(islice(_keys(repository), _MOST_FINDINGS))
     yield from found
     if not found:  # what follows reads the values
         for rule in (_agreement, _pipelines, _executors, _gpus):
@@ -157,7 +160,7 @@ def _combinations(model: str, values: dict[str, str]) -> Iterator[tuple[str, str
 
 def _gpus(repository: Repository) -> Iterator[Fault]:
     service, devices = repository.service, repository.devices()
-    size, count = service.spec.decode.parallelism.gpus, service.gpu_count("decode")
+    size, count = world_size(service), service.gpu_count("decode")
     for model, ids in devices.items():
         path = _path(repository, model, "gpu_device_ids")
         if len(set(ids)) < len(ids):

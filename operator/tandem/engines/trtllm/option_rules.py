@@ -4,6 +4,7 @@ import difflib
 import json
 import re
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Final
 
 from tandem.api.faults import Fault, warning
@@ -14,6 +15,7 @@ from tandem.engines.trtllm.options import Release
 
 TITLE: Final = "TensorRT-LLM"
 _LARGEST: Final = 32 << 10  # the file travels in an annotation of the pod
+_MOST_FINDINGS: Final = 50  # a suggestion takes milliseconds
 
 # These shape the pod or the pair, so only their fields may set them.
 _FIELDS_ONLY: Final = (
@@ -94,7 +96,7 @@ def faults(service: Service, release: Release, owned: Mapping[str, str], more: s
     yield from _choices(service)
     yield from _speculation(service, release)
     yield from _batches(service)
-    yield from _keys(service, release, {**_OWNED, **owned}, more)
+    yield from islice(_keys(service, release, {**_OWNED, **owned}, more), _MOST_FINDINGS)
     yield from _values(service)
 
 
