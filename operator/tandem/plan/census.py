@@ -75,6 +75,7 @@ def count(
         live = [own for own in groups.get(kind.id, ()) if not any(map(is_deleting, own))]
         ready = in_use.get(kind.id, [])
         refused = asked[kind.id] - len(live) if _is_over_quota(kind, scene) else 0
+        draining = [own for own in placed if any(map(is_deleting, own))]
         seen = replace(
             kind,
             asked=max(asked[kind.id], len(live)),
@@ -83,7 +84,8 @@ def count(
             ready=len(ready),
             proven=len(ready) if proven is None else sum(_leader(own) in proven for own in ready),
             lapsed=sum(_has_lapsed(own, scene.now) for own in live if own not in ready),
-            draining=sum(any(map(is_deleting, own)) for own in placed),
+            draining=len(draining),
+            stillborn=sum(not any(map(_has_served, own)) for own in draining),
         )
         # Pods outlive a change to their workload by a moment.
         fleets.append(seen.resized(asked[kind.id]))
@@ -132,10 +134,15 @@ def _has_lapsed(replica: Sequence[Object], now: float) -> bool:
         if is_ready(pod):
             return True
         since = instant(condition(pod, "Ready").get("lastTransitionTime"))
-        # A pod that was never ready has been unready since its start.
-        has_served = since - instant(status_of(pod).get("startTime")) > 2
-        return has_served and now - since < LAPSE and not is_crash_looping(pod)
+        return _has_served(pod) and now - since < LAPSE and not is_crash_looping(pod)
     return False
+
+
+def _has_served(pod: Object) -> bool:
+    """A pod that was never ready has been unready since its start."""
+    ready = condition(pod, "Ready")
+    since = instant(ready.get("lastTransitionTime"))
+    return ready.get("status") == "True" or since - instant(status_of(pod).get("startTime")) > 2
 
 
 def _holds_room(pod: Object, now: float) -> bool:

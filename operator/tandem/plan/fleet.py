@@ -37,6 +37,7 @@ class Fleet:
     proven: int = 0  # of those, with a proven hand-off
     lapsed: int = 0  # not in use, but served a moment ago and may again
     draining: int = 0  # no longer asked for, and still holding room
+    stillborn: int = 0  # of those, never ready. A hung engine ignores SIGTERM, and sits out its grace period
 
     @property
     def id(self) -> PoolRevision:

@@ -78,7 +78,10 @@ class _Plan:
             if borrower == _OTHER[role]:  # a waiting pod of ours could take the room that is meant for it
                 self.resize(new, new.placed)
                 continue
-            held = sum(fleet.asked + fleet.draining for fleet in self.of(role) if fleet.id != new.id)
+            others = [fleet for fleet in self.of(role) if fleet.id != new.id]
+            held = sum(fleet.asked + fleet.draining for fleet in others)
+            if aim.max_surge:  # a failed replica does not hold up its fix
+                held -= sum(fleet.stillborn for fleet in others)
             self.resize(new, max(new.asked, min(aim.replicas, aim.replicas + aim.max_surge - held)))
 
     def escalate(self, settled: bool) -> Stall | None:

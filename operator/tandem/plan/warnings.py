@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from tandem.api import names
 from tandem.api.faults import Fault
 from tandem.api.service import Service
 from tandem.api.units import seconds
@@ -20,7 +19,7 @@ def spec_warnings(
         yield Finding(Level.PROGRESS, "Paused", "spec.paused: the operator changes nothing but status")
     drain = seconds(service.spec.health.drain_timeout)
     for role, pool in frozen.items():
-        fix = f"to renew them, give the annotation {names.RESTART_ANNOTATION}-{role} a new value"
+        fix = f"to renew them, run tandem restart {service.name} -n {service.namespace} --pool {role}"
         if drain > pool["drainTimeout"]:
             headline = (
                 f"spec.health.drainTimeout: {role} pods keep the grace period that they were made with, "

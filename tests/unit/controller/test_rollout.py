@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from tandem.plan.rollout import Stall
+from tandem.plan.fleet import Aim, Fleet
+from tandem.plan.rollout import Stall, next_step
 from tests.support.rollouts import ModelCluster, need, pools
 
 
@@ -146,3 +147,14 @@ def test_prefill_comes_and_goes_on_two_gpus_with_no_outage(old, new):
         assert cluster.is_up
 
     assert cluster.run(stays_up).is_done
+
+
+@pytest.mark.parametrize(("stillborn", "started"), [(0, 0), (1, 1)])
+def test_a_draining_replica_uses_up_the_surge_unless_it_never_served(stillborn, started):
+    fleets = [
+        Fleet("decode", "bad", draining=1, stillborn=stillborn),
+        Fleet("decode", "good", asked=1, placed=1, ready=1),
+        Fleet("decode", "fix"),
+    ]
+
+    assert next_step({"decode": Aim("fix", 1)}, fleets).counts["decode", "fix"] == started
