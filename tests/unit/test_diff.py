@@ -6,7 +6,9 @@ import pytest
 import yaml
 
 from tandem.cli import main
-from tests.support.rendering import EXAMPLES, manifest
+from tandem.plan.diff import compare
+from tests.support.desk import Desk
+from tests.support.rendering import EXAMPLES, manifest, service
 
 PAIR = {"prefill": {}}
 SEED = {"args": ["--seed", "1"]}
@@ -114,3 +116,23 @@ def test_the_fix_of_a_spec_that_is_refused_can_be_compared(found):
 def test_a_file_equals_itself(capsys):
     assert main(["diff", "--exit-code", *[str(EXAMPLES[0])] * 2]) == 0
     assert capsys.readouterr().out.endswith(": no change\n")
+
+
+@pytest.mark.parametrize(
+    ("spec", "restarts"),
+    [
+        (PAIR, {}),
+        (PAIR | NEW_WEIGHTS | {"decode": {"replicas": 2}}, {}),
+        (
+            PAIR | NEW_WEIGHTS | {"decode": SEED},
+            {"prefill": ["status.rollout"], "decode": ["spec.decode.args"]},
+        ),
+    ],
+    ids=["a revert", "still rolled back", "a fix"],
+)
+def test_after_a_rollback_it_goes_by_what_runs(spec, restarts):
+    desk = Desk(**PAIR).edit("crashing", **NEW_WEIGHTS)
+
+    result = compare(service(**desk.spec), service(**spec), {"status": desk.status})
+
+    assert (result["rollout"], result["restarts"]) == ("rolledBack", restarts)

@@ -4,9 +4,27 @@ from pydantic import Field
 from tandem.api.service import Service
 from tandem.api.spec import Kv, Spec
 from tandem.plan.revision import kv_key, revision
-from tests.support.rendering import FULL, LLAMACPP, service
+from tests.support.rendering import FULL, LLAMACPP, accepted, example, service
 
 RESTARTED = {"annotations": {"tandem.dev/restart": "1", "tandem.dev/restart-decode": "2"}}
+# The engine version that status would have kept; then the KV key and each pool's revision.
+EXAMPLE_HASHES = {
+    "ascend": ("0.23.0", "4439d9bc 03dc45bb"),
+    "autoscale": ("0.33.0", "eca3c7cd d219bbd6 ab9ca644"),
+    "embeddings": ("0.33.0", "343629a5 da069f0e"),
+    "llamacpp": ("b9222", "c05e1e8c 6f95502a"),
+    "lora": ("0.33.0", "70f295c1 7d219285"),
+    "offload": ("0.33.0", "00fb2fee eb203045 78402144"),
+    "prefill-decode": ("0.33.0", "eca3c7cd d219bbd6 ab9ca644"),
+    "sglang-attention-groups": ("1.0.1", "5dacacd8 435e46a8"),
+    "sglang-prefill-decode": ("1.0.1", "49a40674 921922db d893c2e1"),
+    "single-pool": ("0.33.0", "06a59152 825197dd"),
+    "speculation": ("0.33.0", "a51d162c a18436ef"),
+    "trtllm-prefill-decode": ("1.2.1", "efd3656b e251e9a7 10062f8c"),
+    "two-nodes": ("0.33.0", "57baaf76 ee55cc7b"),
+    "uneven-rdma": ("0.33.0", "b6e8ad69 d9915379 9a32607b"),
+    "wide-experts": ("0.33.0", "71c9dbaa 45420911 69e80b4f"),
+}
 
 
 def hashes(subject):
@@ -34,6 +52,15 @@ def test_hashes_are_the_same_in_every_release():
         {"key": "e5d054fa", "decode": "c0759935"},
         {"key": "69855f04", "prefill": "e1cfaf5c", "decode": "09358d5a"},
     ]
+
+
+@pytest.mark.parametrize("name", EXAMPLE_HASHES)
+def test_the_examples_keep_their_hashes(name):
+    """Update a row only with an edit of that example."""
+    raw, (version, expected) = example(name), EXAMPLE_HASHES[name]
+    kept = {"engineType": raw["spec"].get("engine", {}).get("type", "vllm"), "engineVersion": version}
+
+    assert " ".join(hashes(accepted(raw | {"status": kept})).values()) == expected
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,11 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from tandem.api import names
 from tandem.api.service import Service
 from tandem.cli import manifests
 from tandem.cli.table import printable
-from tandem.plan.causes import changed_fields
 from tandem.plan.diff import compare
 from tandem.plan.objects import Key, Object, annotations, status_of
-from tandem.plan.revision import revision
 from tandem.render.check import check
 
 
@@ -86,18 +83,7 @@ def _with_live(raw: Object, live: Object) -> Object:
     if not any("replicas" in (each.get("spec", {}).get("decode") or {}) for each in (raw, applied)):
         decode = new.spec.decode.model_copy(update={"replicas": old.spec.decode.replicas})
         new = replace(new, spec=new.spec.model_copy(update={"decode": decode}))
-    found = compare(old, new, live)
-
-    if "rollout" in status and (
-        good := {r: status[r].get("currentRevision") for r in names.ROLES if r in status}
-    ):
-        # The cluster's spec is not what runs, or not all of it.
-        is_rolled_back = "failure" in status["rollout"]
-        revisions = {role: revision(new, role) for role in new.roles}
-        if is_rolled_back and revisions == {role: each for role, each in good.items() if each}:
-            found = compare(new, new, live) | {"change": "update", "otherChanges": changed_fields(old, new)}
-        found["rollout"] = "rolledBack" if is_rolled_back else "underWay"
-    return found
+    return compare(old, new, live)
 
 
 def _last_applied(live: Object) -> Object:

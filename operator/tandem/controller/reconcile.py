@@ -36,6 +36,7 @@ LOOK_AGAIN: Final = 10.0
 SCHEDULER_LAG: Final = 15.0
 # While a rollout waits, some of what it goes by changes with time alone.
 ROLLOUT_TICK: Final = 5.0
+STALLED_TICK: Final = 60.0
 
 
 class _Superseded(Exception):
@@ -229,6 +230,9 @@ def _waits(raw: Object, service: Service, plan: Plan, status: Object) -> list[fl
     is_rolled_back = "failure" in record and not plan.course.is_rolled_back
     if status != status_of(raw) and (is_resized or is_rolled_back):
         return [0.0]  # a new course takes effect once status holds it
-    is_rolling = plan.old or (plan.course.good and "lastProgressTime" in record and "failure" not in record)
-    waits = (plan.lapses_in, time_left(status, service, time.time()), ROLLOUT_TICK if is_rolling else None)
+    is_rolling = (plan.old and not service.spec.paused) or (
+        plan.course.good and "lastProgressTime" in record and "failure" not in record
+    )
+    tick = STALLED_TICK if plan.stall else ROLLOUT_TICK
+    waits = (plan.lapses_in, time_left(status, service, time.time()), tick if is_rolling else None)
     return [wait for wait in waits if wait is not None]

@@ -8,7 +8,8 @@ from tandem.api import names, rollout_rules
 from tandem.api.service import Service
 from tandem.plan.causes import changed_fields, restart_causes
 from tandem.plan.census import kind_of
-from tandem.plan.fleet import Aim, Fleet
+from tandem.plan.course import course_of, last_good
+from tandem.plan.fleet import Aim, Fleet, PoolRevision
 from tandem.plan.forecast import forecast, room
 from tandem.plan.objects import Object, status_of
 from tandem.plan.revision import kv_key
@@ -41,16 +42,35 @@ def compare(old: Service | None, new: Service | None, live: Object | None = None
         return found
 
     kept = [role for role in new.roles if role in old.roles]
-    restarts = {role: causes for role in kept if (causes := restart_causes(old, new, role))}
-    changed = changed_fields(old, new)
+    restarts: dict[str, list[str]] = {
+        role: causes for role in kept if (causes := restart_causes(old, new, role))
+    }
+    changed, is_new_key = changed_fields(old, new), kv_key(old) != kv_key(new)
+    if live and (record := status_of(live).get("rollout")):
+        found["rollout"] = "rolledBack" if "failure" in record else "underWay"
+        if "failure" in record:
+            restarts = _after_rollback(new, live, restarts)
+            is_new_key &= bool(restarts)
+            good = last_good(live)
+            before = {
+                role: replace(fleet, revision=good[role]) for role, fleet in before.items() if role in good
+            }
     found |= {
         "change": "update" if changed or restarts else "none",
         "restarts": restarts,
-        "newKvKey": kv_key(old) != kv_key(new),
+        "newKvKey": is_new_key,
         "routersRestart": _router(old) != _router(new),
         "otherChanges": [path for path in changed if not any(path in each for each in restarts.values())],
     }
     return found | (_costs(new, before, after) if restarts else {})
+
+
+def _after_rollback(new: Service, live: Object, causes: Mapping[str, list[str]]) -> dict[str, list[str]]:
+    """What runs is not the cluster's spec. `status.rollout` stands for what is left of the failed edit."""
+    good = last_good(live)
+    aims = course_of(live, new, [PoolRevision(*pool) for pool in good.items()]).aims
+    rolled = (role for role in new.roles if role in good and aims[role].revision != good[role])
+    return {role: causes.get(role) or ["status.rollout"] for role in rolled}
 
 
 def _costs(new: Service, before: Mapping[str, Fleet], after: Mapping[str, Fleet]) -> Object:
