@@ -16,6 +16,7 @@ EXITED = {"terminated": {"exitCode": 1, "message": "ValueError: bad"}}
 TROUBLES = {
     "loading": {"state": {"running": {}}},
     "crashing": {"state": {"waiting": {"reason": "CrashLoopBackOff"}}, "lastState": EXITED},
+    "hung": {"state": {"running": {}}, "lastState": {"terminated": {"exitCode": 137}}, "restartCount": 1},
     "unpullable": {"state": {"waiting": {"reason": "ErrImagePull", "message": "503"}}},
 }
 UNSCHEDULED = {
@@ -35,6 +36,7 @@ class Desk:
     def __init__(self, **spec):
         self.spec, self.status, self.children, self.now = spec, {}, [], START
         self.fate, self.states, self.verdict, self.is_heard = "ready", {}, "proven", True
+        self.other_routers, self.first = [], set()
         self.wait(0)
         self.first = {name_of(pod) for pod in self.pods()}
 
@@ -77,7 +79,13 @@ class Desk:
                 copies = range(child["spec"]["replicas"]) if child["kind"] == "Deployment" else [""]
                 made += [self._pod(pod, f"{name_of(pod)}{'' if n == '' else f'-{n}'}") for n in copies]
         self.states = {name_of(pod): self.states[name_of(pod)] for pod in made}
-        return made
+        return [pod for pod in made if self.states[name_of(pod)][0] != "refused"]
+
+    def _refusals(self):
+        refused = {name.rpartition("-")[0] for name, (state, _) in self.states.items() if state == "refused"}
+        status = {"conditions": [{"type": "ReplicaFailure", "status": "True", "message": "exceeded quota"}]}
+        workloads = (child for child in self.children if child["kind"] == "Deployment")
+        return [child | {"status": status} for child in workloads if name_of(child) in refused]
 
     def _pod(self, template, name):
         state, since = self.states.setdefault(
@@ -103,13 +111,16 @@ class Desk:
         def member(pod):
             key = pod["metadata"]["labels"].get("tandem.dev/kv-key")
             peers = [p for p in ready if role_of(p) == "prefill" and key in p["metadata"]["labels"].values()]
-            verdict = "proven" if name_of(pod) in getattr(self, "first", ()) else self.verdict
+            verdict = "proven" if name_of(pod) in self.first else self.verdict
             pairs = tuple(Pair(name_of(p), "boot", verdict, "no KV moved") for p in peers)
             return MemberView(
                 "", True, MemberState(pod=name_of(pod), boot="boot", phase="ready", pairs=pairs)
             )
 
-        return Sight([RouterState(members=tuple(map(member, ready)))] if self.is_heard else [])
+        hung = (name for name, (state, _) in self.states.items() if state == "hung")
+        restarted = [MemberView("", True, MemberState(pod=name, restarts=1)) for name in hung]
+        routers = [RouterState(members=(*map(member, ready), *restarted)), *self.other_routers]
+        return Sight(routers if self.is_heard else [])
 
     def _pass(self):
         raw = manifest({"namespace": "ns", "uid": "u", "generation": 1}, **self.spec) | {
@@ -117,7 +128,9 @@ class Desk:
         }
         service, pods = accepted(raw), self.pods()
         sight = self._sight(pods)
-        plan = plan_children(raw, service, IMAGE, self.children, pods, Scene(self.now, sight))
+        plan = plan_children(
+            raw, service, IMAGE, self.children, pods, Scene(self.now, sight, self._refusals())
+        )
         kept = {(c["kind"], name_of(c)): c for c in self.children if c not in plan.prune}
         self.children = list(
             (kept | {(w.wanted["kind"], name_of(w.wanted)): w.wanted for w in plan.writes}).values()

@@ -1,7 +1,7 @@
 """Pods and routers' reports, counted into the fleets that the planner works with."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Final
 
@@ -57,11 +57,18 @@ def kind_of(frozen: Object) -> Fleet:
 
 
 def count(
-    kinds: Sequence[Fleet], children: Sequence[Object], pods: Sequence[Object], scene: Scene
+    kinds: Sequence[Fleet],
+    aimed_at: Collection[PoolRevision],
+    children: Sequence[Object],
+    pods: Sequence[Object],
+    scene: Scene,
 ) -> list[Fleet]:
     asked = replicas.asked_for(children)
     groups = by_replica(pods)
-    in_use = {pool: [own for own in group if _is_in_use(own, scene)] for pool, group in groups.items()}
+    in_use = {
+        pool: [own for own in group if _is_in_use(own, scene, surely=pool in aimed_at)]
+        for pool, group in groups.items()
+    }
     paired = {kind.id for kind in kinds if kind.kv_key}
     ends = {
         role: [_leader(own) for pool in paired if pool.role == role for own in in_use.get(pool, ())]
@@ -120,13 +127,14 @@ def _leader(replica: Sequence[Object]) -> str:
     return name_of(replicas.leaders(replica)[0])
 
 
-def _is_in_use(replica: Sequence[Object], scene: Scene) -> bool:
+def _is_in_use(replica: Sequence[Object], scene: Scene, *, surely: bool) -> bool:
+    """A new replica counts once it surely serves, and an old one for as long as it may."""
     if not replicas.ready(replica):
         return False
     if scene.sight.routers:
-        return scene.sight.all_use(_leader(replica))
+        return (scene.sight.all_use if surely else scene.sight.any_uses)(_leader(replica))
     since = condition(replicas.leaders(replica)[0], "Ready").get("lastTransitionTime")
-    return scene.now - instant(since) >= DNS_LAG
+    return not surely or scene.now - instant(since) >= DNS_LAG
 
 
 def _has_lapsed(replica: Sequence[Object], now: float) -> bool:

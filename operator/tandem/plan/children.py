@@ -45,12 +45,11 @@ class Plan:
 
     @property
     def new(self) -> list[Fleet]:
-        aims = self.course.aims
-        return [f for f in self.fleets if f.role in aims and f.revision == aims[f.role].revision]
+        return [fleet for fleet in self.fleets if fleet.id in self.course.aimed_at]
 
     @property
     def old(self) -> list[Fleet]:
-        return [fleet for fleet in self.fleets if fleet.asked and fleet not in self.new]
+        return [fleet for fleet in self.fleets if fleet.asked and fleet.id not in self.course.aimed_at]
 
     def repairs_only(self) -> "Plan":
         """For when part of the plan cannot be done: what runs is kept up, and nothing is half changed."""
@@ -70,7 +69,7 @@ def plan_children(
     revisions = revisions_of(raw, service, image, children, pods)
     frozen = revisions.frozen
     course = course_of(raw, service, frozen)
-    fleets = census.count(_kinds(course, frozen, children), children, pods, scene)
+    fleets = census.count(_kinds(course, frozen, children), course.aimed_at, children, pods, scene)
 
     def pools(step: Step) -> list[Object]:
         return [each for pool, n in step.counts.items() for each in _pool(pool, n, frozen, children, pods)]
@@ -130,7 +129,7 @@ def _kinds(course: Course, frozen: Mapping[PoolRevision, Object], children: Sequ
 
 
 def _step(course: Course, fleets: Sequence[Fleet], scene: Scene) -> Step:
-    aimed_at = {PoolRevision(role, aim.revision) for role, aim in course.aims.items()}
+    aimed_at = course.aimed_at
     if scene.sight.pending and any(fleet.asked and fleet.id not in aimed_at for fleet in fleets):
         # The operator has just started, and cannot yet tell who serves.
         return Step({fleet.id: fleet.asked for fleet in fleets if fleet.asked or fleet.id in aimed_at})

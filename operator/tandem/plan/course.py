@@ -26,6 +26,10 @@ class Course:
     can_roll_back: bool
     is_rolled_back: bool
 
+    @property
+    def aimed_at(self) -> set[PoolRevision]:
+        return {PoolRevision(role, aim.revision) for role, aim in self.aims.items()}
+
 
 def last_good(raw: Object) -> dict[str, str]:
     pools = ((role, status_of(raw).get(role) or {}) for role in names.ROLES)

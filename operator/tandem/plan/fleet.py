@@ -33,7 +33,7 @@ class Fleet:
     asked: int = 0  # by its workloads
     placed: int = 0  # of those, on nodes
     blocked: int = 0  # of the rest, refused for want of room
-    ready: int = 0  # in use by every router
+    ready: int = 0  # in use by the routers
     proven: int = 0  # of those, with a proven hand-off
     lapsed: int = 0  # not in use, but served a moment ago and may again
     draining: int = 0  # no longer asked for, and still holding room

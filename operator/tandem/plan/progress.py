@@ -97,7 +97,7 @@ def _has_succeeded(plan: Plan, seen: Evidence) -> bool:
 
 def _is_timed(plan: Plan) -> bool:
     """Not while it waits for old pods to drain, nor for room at no cost to the service."""
-    aims, new = plan.course.aims, {fleet.id for fleet in plan.new}
+    aims, new = plan.course.aims, plan.course.aimed_at
     if not aims["decode"].replicas or any(fleet.draining for fleet in plan.fleets if fleet.id not in new):
         return False
     good = [fleet for fleet in plan.fleets if plan.course.good.get(fleet.role) == fleet.revision]

@@ -24,6 +24,9 @@ class Sight:
     def all_use(self, pod: str) -> bool:
         return all(_uses(router, pod) for router in self.routers)
 
+    def any_uses(self, pod: str) -> bool:
+        return any(_uses(router, pod) for router in self.routers)
+
     def each_uses_one_of(self, pods: Sequence[str]) -> bool:
         return all(any(_uses(router, pod) for pod in pods) for router in self.routers)
 

@@ -3,6 +3,7 @@
 import pytest
 
 from tandem.plan.objects import revision_of, role_of
+from tandem.state import RouterState
 from tests.support.desk import Desk
 
 EDIT = {"args": ["--seed", "1"]}
@@ -53,6 +54,18 @@ def test_trouble_that_may_pass_is_given_a_little_time(fate, verdict, patience, c
     assert len(desk.engines) == len(desk.old_engines) == 2
 
 
+def test_an_engine_that_its_sidecar_had_to_restart_fails_at_once():
+    assert Desk().edit("hung", model=NEW_WEIGHTS).failure == "EngineRestarted"
+
+
+@pytest.mark.parametrize("fate", ["ready", "blocked"])
+def test_a_router_that_sees_no_engine_costs_no_old_replica(fate):
+    desk = Desk()
+    desk.other_routers = [RouterState()]
+
+    assert desk.edit(fate, model=NEW_WEIGHTS).wait(600).old_engines
+
+
 def test_one_crashing_replica_among_healthy_ones_is_left_to_the_deadline():
     desk = Desk(decode={"replicas": 4}).edit("loading", model=NEW_WEIGHTS)
     for state in ("ready", "ready", "crashing"):
@@ -92,6 +105,10 @@ def test_a_service_that_never_worked_has_nothing_to_return_to():
 @pytest.mark.parametrize(("fate", "left"), [("blocked", 2), ("gated", 3), ("misfit", 3)])
 def test_only_a_want_of_room_costs_an_old_replica(fate, left):
     assert len(Desk(decode={"replicas": 3}).edit(fate, model=NEW_WEIGHTS).old_engines) == left
+
+
+def test_a_quota_that_refuses_the_new_pod_is_a_full_cluster():
+    assert len(Desk(decode={"replicas": 3}).edit("refused", model=NEW_WEIGHTS).old_engines) == 2
 
 
 def test_a_stall_is_rolled_back_only_if_it_has_cost_a_replica():
