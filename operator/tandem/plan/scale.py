@@ -102,14 +102,19 @@ def _is_any_silent(routers: Sequence[RouterState], role: str) -> bool:
     return any(view.state.phase == Phase.READY and view.state.pod not in heard for view in views)
 
 
+def _requests(member: MemberState) -> int:
+    """Less the probe that a sidecar sends to an idle engine, which would keep the pool awake."""
+    return max(member.running + member.waiting - (not member.inflight), 0)
+
+
 def _load(policy: Policy, members: Sequence[MemberState], held: int) -> float:
     """In replicas at their target."""
-    requests = sum(member.running + member.waiting for member in members)
+    requests = sum(map(_requests, members))
     if policy.role == "prefill":
         by_tokens = sum(member.queued_tokens for member in members) / policy.tokens
         return max(by_tokens, requests / policy.requests if policy.requests else 0)
     slots = policy.slots or min((member.slots for member in members if member.slots), default=0)
     target = policy.requests or (slots and max(slots * TARGET_SLOT_USE, 1))
     # Some engines count the cache of finished requests as in use.
-    by_cache = sum(member.kv_usage for member in members if member.running) / TARGET_KV_USE
+    by_cache = sum(member.kv_usage for member in members if _requests(member)) / TARGET_KV_USE
     return max((requests + held) / target if target else 0, by_cache)

@@ -113,6 +113,12 @@ def test_a_request_between_two_polls_keeps_it_awake():
     assert scaler.hear(10, router(engine(), requests=9)) == 0
 
 
+def test_a_sidecars_probe_does_not_keep_it_awake():
+    probed = MemberState(pod="d", phase="ready", running=1, kv_usage=0.01)
+
+    assert Clocked(DECODE, 1).hear(DELAY + 2, router(probed)) == 0
+
+
 def test_held_requests_wake_it_to_the_size_that_they_need():
     assert Clocked(DECODE, 0).hear(1, router(held=1)) == 1
     assert Clocked(DECODE, 0).hear(1, router(held=20), router(held=10, pod="other")) == 3
