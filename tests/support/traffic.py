@@ -49,12 +49,13 @@ class Tally:
 
 
 @contextlib.contextmanager
-def streaming_load(url: str, clients: int, tokens: int):
+def streaming_load(url: str, clients: int, tokens: int, ask=stream):
+    """`ask` takes the place of `stream`, for an engine that is not the simulator."""
     tally, stop, lock = Tally(), threading.Event(), threading.Lock()
 
     def client():
         for _ in range(MOST_REQUESTS // clients):
-            failure = stream(url, tokens)
+            failure = ask(url, tokens)
             with lock:
                 tally.answered += failure is None
                 tally.failures += [failure] if failure else []
