@@ -7,11 +7,12 @@ from typing import Final
 from tandem.api import names
 from tandem.api.faults import Fault, warning
 from tandem.api.parse import suggest
+from tandem.engines.catalog import ENGINES
 from tandem.render.template import Object
 
 _GROUPS: Final = ("initContainers", "containers")
 # What the engine's container is called in other operators' manifests.
-_ENGINE_NAMES: Final = ("vllm", "sglang", "triton", "kserve-container", "main")
+_ENGINE_NAMES: Final = (*ENGINES, "kserve-container", "main")
 
 
 def faults(bare: Object, merged: Object, patches: Mapping[str, Object]) -> Iterator[Fault]:

@@ -20,7 +20,7 @@ _TRANSFER_KEYS: Final = {"backend": "connector", "kv_transfer_timeout_ms": "leas
 
 def version_is_supported(service: Service) -> Iterator[Fault]:
     if launch.release(service) < (1, 2):
-        reason = f"TensorRT-LLM {service.engine_version} shows no progress while it is busy"
+        reason = f"TensorRT-LLM {service.engine_version} is older than the first that Tandem knows"
         yield Fault("spec.engine.version", reason, "use 1.2.0 or later")
 
 
