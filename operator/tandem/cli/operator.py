@@ -50,9 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--metrics-port", type=_port, metavar="PORT", help="serve /metrics here")
     parser.add_argument("--host", help="the address of those two ports; default: every address")
     parser.add_argument("--log-level", choices=("debug", "info", "warning", "error"), default="info")
-    parser.add_argument(
-        "--log-format", choices=("json", "text"), help="default: json, but text on a terminal"
-    )
+    parser.add_argument("--log-format", choices=logs.FORMATS, help="default: json, but text on a terminal")
     parser.add_argument("--kubeconfig", metavar="FILE", help="default: as kubectl, or the pod's account")
     parser.add_argument("--context", help="the kubeconfig's context to use")
 

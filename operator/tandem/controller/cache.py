@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import time
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Final
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 # A frozen connection is noticed only when its watch should have ended.
 WATCH_SECONDS: Final = (45, 75)
 LONGEST_RETRY: Final = 15.0
+LONGEST_BURST: Final = 0.02
 
 
 def version(obj: Object) -> int:
@@ -41,18 +43,24 @@ class Store:
         self._changed = changed
         self._objects: dict[str, Packed] = {}  # by UID
         self._groups: dict[Key, list[Packed]] = {}
+        self._sample = b""  # the first object: the others are so like it that little more need be kept
         self.position = 0  # the resource version up to which the watch has reported
 
     def of(self, group: Key) -> list[Object]:
         """Fresh copies."""
-        return [msgspec.json.decode(zlib.decompress(each.data)) for each in self._groups.get(group, ())]
+        held = self._groups.get(group, ())
+        return [msgspec.json.decode(zlib.decompressobj(zdict=self._sample).decompress(p.data)) for p in held]
 
     def home(self, uid: str) -> Key | None:
         return self._objects[uid].group if uid in self._objects else None
 
     def pack(self, obj: Object) -> Packed:
-        group = self._group_of(obj)
-        data = zlib.compress(msgspec.json.encode(obj), 1) if group else b""
+        data = b""
+        if group := self._group_of(obj):
+            text = msgspec.json.encode(obj)
+            self._sample = self._sample or text
+            packer = zlib.compressobj(4, zdict=self._sample)
+            data = packer.compress(text) + packer.flush()
         return Packed(obj["metadata"]["uid"], version(obj), group, data)
 
     def observed(self, event: str, obj: Object) -> None:
@@ -130,6 +138,7 @@ class Watch:
         current = False
         delay = 0.0
         while True:
+            began = time.monotonic()
             try:
                 if not current:
                     await self._list()
@@ -139,6 +148,8 @@ class Watch:
             except ClusterError as error:
                 # After a lost connection the watch resumes. Any refusal may mean that its position is gone.
                 current = current and error.status in (0, 429)
+                if time.monotonic() - began > LONGEST_RETRY:  # it had recovered, or has waited long enough
+                    delay = 0.0
                 delay = min(delay * 2 or 0.25, LONGEST_RETRY)
                 level = logging.DEBUG if error.status == 410 else logging.WARNING
                 if error.status == 404 and self._kind.optional:  # not installed, though it may be later
@@ -169,6 +180,11 @@ class Watch:
         query = {**self._selector, "resourceVersion": str(self._store.position)}
         async with self._cluster.watch(self._path, query, random.randint(*WATCH_SECONDS)) as events:
             self.error = ""
+            rested = time.monotonic()
             async for event in events:
                 obj = event["object"]
                 self._store.observed(event["type"], obj if event["type"] == "BOOKMARK" else self._trim(obj))
+                # Reading a backlog never waits, and would keep the Lease from being renewed.
+                if time.monotonic() - rested > LONGEST_BURST:
+                    await asyncio.sleep(0)
+                    rested = time.monotonic()

@@ -11,7 +11,8 @@ from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Final, Self
-from urllib.parse import urlencode
+from urllib.parse import urlencode, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import msgspec
@@ -57,7 +58,11 @@ class Cluster:
         self._connector = aiohttp.TCPConnector(
             limit=0, ssl=self._client.rest_client.ssl_context, socket_factory=self._socket
         )
-        self._client.rest_client.configuration.client_session_kwargs = {"connector": self._connector}
+        self._client.rest_client.configuration.client_session_kwargs = {
+            "connector": self._connector,
+            # aiohttp would otherwise read the environment in a thread for each call, at a high cost.
+            "trust_env": _is_behind_proxy(configuration.host),
+        }
 
     @classmethod
     async def connect(cls, kubeconfig: str | None = None, context: str | None = None) -> Self:
@@ -230,6 +235,11 @@ def _current_context(files: list[Path]) -> str | None:
     return next(
         filter(None, (yaml.safe_load(file.read_text()).get("current-context") for file in files)), None
     )
+
+
+def _is_behind_proxy(server: str) -> bool:
+    url = urlsplit(server)
+    return url.scheme in getproxies() and not proxy_bypass(url.hostname or "")
 
 
 def _event(line: bytes) -> Object:

@@ -97,6 +97,7 @@ class Election:
             if not term.expired():
                 raise
             log.warning("lost the Lease %s, and stopped writing", self._lease)
+            self._holder = ""
         finally:
             self._cluster.writes_until = -math.inf
 

@@ -2,6 +2,7 @@
 
 import logging
 from contextvars import ContextVar
+from typing import Final
 
 import msgspec
 
@@ -27,10 +28,16 @@ class _Text(logging.Formatter):
         return f"{self.formatTime(record)} {record.levelname} {about}: {super().format(record)}"
 
 
+FORMATS: Final = {"json": _Json(), "text": _Text()}
+
+
 def configure(level: str, form: str) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Json() if form == "json" else _Text())
-    # Libraries keep to warnings: kopf logs a line for each event, and httpx for each poll.
+    handler.setFormatter(FORMATS[form])
+    # Libraries keep to warnings: kopf logs a line for each event.
     logging.basicConfig(level=logging.ERROR if level == "error" else logging.WARNING, handlers=[handler])
     logging.getLogger("tandem").setLevel(level.upper())
+    # These tell, with tracebacks, why kopf has ended. The operator says that itself, and starts it again.
+    for name in ("orchestration", "running"):
+        logging.getLogger(f"kopf._core.reactor.{name}").setLevel(logging.CRITICAL)
     logging.captureWarnings(True)

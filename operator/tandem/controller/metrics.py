@@ -1,8 +1,8 @@
 """The operator's Prometheus metrics. Most are read at the scrape, so a deleted service leaves no series."""
 
 from collections import Counter as Tally
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Final
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
@@ -15,6 +15,7 @@ from tandem.plan.objects import Object, key_of, status_of
 
 _PREFIX: Final = "tandem_operator_"
 _SECONDS: Final = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_ESCAPES: Final = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 _REPLICAS: Final = {
     "replicas": ("tandem_service_replicas", "Replicas that exist, of any revision."),
     "ready": ("tandem_service_ready_replicas", "Replicas that take requests."),
@@ -30,7 +31,7 @@ class Reading:
     queue_depth: int = 0
     failing_services: int = 0
     failing_watches: int = 0
-    services: Iterable[Object] = field(default_factory=list)
+    services: Sequence[Object] = ()
 
 
 class Metrics(Collector):
@@ -54,7 +55,7 @@ class Metrics(Collector):
     def render(self, reading: Reading | None = None) -> bytes:
         self._reading = reading or Reading()
         try:
-            return generate_latest(self._registry)
+            return generate_latest(self._registry) + "".join(_of_services(self._reading.services)).encode()
         finally:
             self._reading = Reading()
 
@@ -80,25 +81,24 @@ class Metrics(Collector):
         for result, count in self.polls.items():
             polls.add_metric([result], count)
         yield polls
-        yield from _of_services(reading.services)
 
 
-def _of_services(services: Iterable[Object]) -> list[Metric]:
-    conditions = GaugeMetricFamily(
-        "tandem_service_condition",
-        "1 for each condition in a service's status.",
-        labels=["namespace", "service", "type", "status", "reason"],
-    )
-    replicas = {
-        count: GaugeMetricFamily(name, text, labels=["namespace", "service", "role"])
-        for count, (name, text) in _REPLICAS.items()
-    }
-    for service in services:
-        key, status = key_of(service), status_of(service)
+def _of_services(services: Sequence[Object]) -> Iterator[str]:
+    """As lines of text. The library would hold up all else for a good part of a second at 1,000 services."""
+
+    def head(name: str, text: str) -> str:
+        return f"# HELP {name} {text}\n# TYPE {name} gauge\n"
+
+    statuses = [('namespace="{}",service="{}"'.format(*key_of(each)), status_of(each)) for each in services]
+    yield head("tandem_service_condition", "1 for each condition in a service's status.")
+    for who, status in statuses:
         for each in status.get("conditions") or ():
-            conditions.add_metric([*key, each["type"], each["status"], each.get("reason") or ""], 1)
-        for role in names.ROLES:
-            if pool := status.get(role):
-                for count, family in replicas.items():
-                    family.add_metric([*key, role], pool.get(count, 0))
-    return [conditions, *replicas.values()]
+            kind, value, reason = (
+                each.get(part, "").translate(_ESCAPES) for part in ("type", "status", "reason")
+            )
+            yield f'tandem_service_condition{{{who},type="{kind}",status="{value}",reason="{reason}"}} 1\n'
+    for count, (name, text) in _REPLICAS.items():
+        yield head(name, text)
+        for who, status in statuses:
+            for role in filter(status.get, names.ROLES):
+                yield f'{name}{{{who},role="{role}"}} {status[role].get(count, 0)}\n'

@@ -18,7 +18,18 @@ from tandem.plan import obstacles
 from tandem.plan.census import Scene
 from tandem.plan.children import Plan, Write, makes_room, plan_children
 from tandem.plan.finding import Finding
-from tandem.plan.objects import Key, Object, is_deleting, is_ready, key_of, name_of, owns, role_of, status_of
+from tandem.plan.objects import (
+    Key,
+    Object,
+    condition,
+    is_deleting,
+    is_ready,
+    key_of,
+    name_of,
+    owns,
+    role_of,
+    status_of,
+)
 from tandem.plan.progress import time_left
 from tandem.plan.replicas import WORKLOADS
 from tandem.plan.route import route_warnings
@@ -105,7 +116,8 @@ class Reconciler:
             if role_of(pod) == names.ROUTER and is_ready(pod) and (address := pod["status"].get("podIP"))
         }
         listener = self._autoscaler.follow(raw, service)
-        self._poller.follow(key_of(raw), raw["metadata"]["uid"], routers, listener)
+        is_settled = condition(raw, "Ready").get("status") == "True"
+        self._poller.follow(key_of(raw), raw["metadata"]["uid"], routers, listener, is_settled=is_settled)
 
     def _scene(self, raw: Object, pods: list[Object]) -> Scene:
         key, workloads = key_of(raw), self._world.workloads(raw)

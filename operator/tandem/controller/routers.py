@@ -1,6 +1,7 @@
 """Polls routers' `/state`, each in a task of its own, so that a reconcile only ever reads the last answer."""
 
 import asyncio
+import contextlib
 import random
 import time
 from collections import Counter
@@ -8,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final
 
-import httpx
+import aiohttp
 import msgspec
 
 from tandem.plan.objects import Key
@@ -17,8 +18,7 @@ from tandem.state import ADMIN_PORT, RouterState
 
 INTERVAL: Final = 1.0
 TIMEOUT: Final = 3.0
-MOST_POLLS_A_SECOND: Final = 50  # of all routers together
-MOST_AT_ONCE: Final = 32
+MOST_AT_ONCE: Final = 64  # in each lane
 MOST_ROUTERS: Final = 3  # of one service
 LARGEST_ANSWER: Final = 16 << 20
 # An answer is trusted through this many failed polls, so that a hiccup flaps no condition.
@@ -29,10 +29,25 @@ PATIENCE: Final = 4
 LoadListener = Callable[[Sequence[RouterState | None]], bool]
 
 
+class _Lane:
+    """Routers that share a budget of polls, so that a crowd in one lane delays none in another."""
+
+    def __init__(self, polls_a_second: int) -> None:
+        self.polls_a_second = polls_a_second
+        self.routers = 0
+        self.turn = asyncio.Semaphore(MOST_AT_ONCE)
+
+    @property
+    def interval(self) -> float:
+        return max(INTERVAL, self.routers / self.polls_a_second)
+
+
 @dataclass
 class _Router:
     address: str
     uid: str  # of its service
+    lane: _Lane
+    moved: asyncio.Event = field(default_factory=asyncio.Event)  # to another lane
     state: RouterState | None = None
     load: RouterState | None = None  # the whole answer, kept only for a listener
     error: str = ""
@@ -45,19 +60,27 @@ class RouterPoller:
     ) -> None:
         self._changed = changed
         self._port = port
-        # No connection is kept: httpx's pool gets slower with each one that it holds.
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self._client = httpx.AsyncClient(limits=limits, timeout=None, trust_env=False)
+        # No connection is kept: there would be one for each router in the cluster.
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        self._session = aiohttp.ClientSession(
+            connector=connector, timeout=aiohttp.ClientTimeout(), auto_decompress=False
+        )
+        # A request that wakes a pool waits for a poll, and so does each step of a rollout.
+        self._autoscaled, self._unsettled, self._settled = _Lane(200), _Lane(50), _Lane(50)
         # Routers that time out wait in a line of their own.
-        self._answering = asyncio.Semaphore(MOST_AT_ONCE)
         self._silent = asyncio.Semaphore(MOST_AT_ONCE)
         self._services: dict[Key, dict[str, _Router]] = {}
         self._listeners: dict[Key, LoadListener] = {}
-        self._count = 0
         self._polls = Counter() if polls is None else polls  # by result
 
     def follow(
-        self, key: Key, uid: str, addresses: Mapping[str, str], listener: LoadListener | None = None
+        self,
+        key: Key,
+        uid: str,
+        addresses: Mapping[str, str],
+        listener: LoadListener | None = None,
+        *,
+        is_settled: bool = False,
     ) -> None:
         """Poll these routers of a service, given by pod name, and no others.
 
@@ -67,15 +90,19 @@ class RouterPoller:
         if listener:
             self._listeners[key] = listener
         most = len(addresses) if listener else MOST_ROUTERS
+        lane = self._autoscaled if listener else self._settled if is_settled else self._unsettled
         routers = self._services.pop(key, {})
         for pod, router in list(routers.items()):
+            router.lane.routers -= 1
             if (addresses.get(pod), uid) != (router.address, router.uid):
                 routers.pop(pod).task.cancel()
-                self._count -= 1
+            elif router.lane is not lane:
+                router.lane = lane
+                router.moved.set()
         for pod in sorted(addresses.keys() - routers.keys())[: max(most - len(routers), 0)]:
-            router = routers[pod] = _Router(addresses[pod], uid)
+            router = routers[pod] = _Router(addresses[pod], uid, lane)
             router.task = asyncio.create_task(self._poll(key, router))
-            self._count += 1
+        lane.routers += len(routers)
         if routers:
             self._services[key] = routers
 
@@ -92,20 +119,20 @@ class RouterPoller:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        await self._client.aclose()
+        await self._session.close()
 
     async def _poll(self, key: Key, router: _Router) -> None:
         failures = 0
         while True:
-            began = time.monotonic()
             before = router.state, router.error
             try:
-                async with self._silent if failures else self._answering, asyncio.timeout(TIMEOUT):
+                async with self._silent if failures else router.lane.turn, asyncio.timeout(TIMEOUT):
+                    began = time.monotonic()
                     answer = await self._read(router)
                 router.state, router.error = without_load(answer), ""
                 router.load = answer if key in self._listeners else None
                 failures = 0
-            except (httpx.HTTPError, OSError, msgspec.DecodeError, ValueError) as error:
+            except (aiohttp.ClientError, OSError, msgspec.DecodeError, ValueError) as error:
                 failures, router.load = failures + 1, None
                 if failures >= PATIENCE:
                     router.state, router.error = None, str(error) or "timed out"
@@ -114,16 +141,16 @@ class RouterPoller:
             is_news = listener and listener([each.load for each in self._services[key].values()])
             if is_news or (router.state, router.error) != before:
                 self._changed(key)
-            interval = max(INTERVAL, self._count / MOST_POLLS_A_SECOND) * (5 if failures > PATIENCE else 1)
-            await asyncio.sleep(interval * random.uniform(0.9, 1.1) - (time.monotonic() - began))
+            await _rest(router, began, 5 if failures > PATIENCE else 1)
 
     async def _read(self, router: _Router) -> RouterState:
-        url = httpx.URL(scheme="http", host=router.address, port=self._port, path="/state")
+        host = f"[{router.address}]" if ":" in router.address else router.address
         body = bytearray()
-        async with self._client.stream("GET", url) as response:
-            if response.status_code != 200:
-                raise ValueError(f"it answered {response.status_code}")
-            async for chunk in response.aiter_raw():
+        url, plain = f"http://{host}:{self._port}/state", {"Accept-Encoding": "identity"}
+        async with self._session.get(url, headers=plain, allow_redirects=False) as response:
+            if response.status != 200:
+                raise ValueError(f"it answered {response.status}")
+            async for chunk in response.content.iter_any():
                 body += chunk
                 if len(body) > LARGEST_ANSWER:
                     raise ValueError("its answer is too large")
@@ -131,3 +158,13 @@ class RouterPoller:
         if state.service != router.uid:
             raise ValueError("its address now belongs to another service")
         return state
+
+
+async def _rest(router: _Router, since: float, intervals: int) -> None:
+    """Until its next poll is due, in whichever lane it is by then."""
+    with contextlib.suppress(TimeoutError):
+        while True:
+            router.moved.clear()
+            due = since + intervals * router.lane.interval * random.uniform(0.9, 1.1)
+            async with asyncio.timeout(due - time.monotonic()):
+                await router.moved.wait()

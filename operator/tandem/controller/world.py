@@ -68,8 +68,12 @@ class World:
         return [event for pod in pods for event in self._events.of(key_of(pod))]
 
     def workloads(self, service: Object) -> list[Object]:
-        found = (child for child in self.children(service) if child["kind"] in WORKLOADS)
-        return [with_refusal(child, self._refusals.of(key_of(child))) for child in found]
+        found = (
+            child for kind in CHILDREN if kind in WORKLOADS for child in self.stores[kind].of(key_of(service))
+        )
+        return [
+            with_refusal(child, self._refusals.of(key_of(child))) for child in found if owns(service, child)
+        ]
 
     def _wake_all(self) -> None:
         for key in self.services:
