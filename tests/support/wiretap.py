@@ -1,9 +1,11 @@
-"""A relay in front of the real API server, which records each call and can cut the line."""
+"""A relay in front of the real API server, which records each call and can cut, freeze or refuse it."""
 
 import asyncio
 import base64
 import ssl
 import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +17,18 @@ from aiohttp import web
 class Call(NamedTuple):
     method: str
     url: str
+    time: float
+
+
+def refusal(status: int, **headers: str) -> web.Response:
+    return web.json_response(
+        {"kind": "Status", "code": status, "message": "refused"}, status=status, headers=headers
+    )
+
+
+def watch_error(status: int) -> web.Response:
+    error = {"kind": "Status", "code": status, "message": "the watch cannot go on"}
+    return web.json_response({"type": "ERROR", "object": error})
 
 
 class Wiretap:
@@ -27,6 +41,10 @@ class Wiretap:
         self.calls: list[Call] = []
         self.is_down = False
         self.expired: set[str] = set()  # plurals whose next watch is told that its position is gone
+        self.answer: Callable[[Call], web.Response | None] = lambda call: None  # in the API server's stead
+        self.holds: Callable[[Call], bool] = lambda call: False  # a call waits for as long as this is true
+        self.held: list[Call] = []
+        self.is_frozen = False  # nothing passes either way, and no connection ends
         self._open: set[asyncio.Transport] = set()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -46,6 +64,10 @@ class Wiretap:
     def writes(self, about: str = "") -> list[Call]:
         return [call for call in self.calls if call.method != "GET" and about in call.url]
 
+    def mend(self) -> None:
+        self.answer, self.holds = lambda call: None, lambda call: False
+        self.is_down = self.is_frozen = False
+
     def cut(self) -> None:
         """Drop every connection, and each new one until `is_down` is cleared."""
 
@@ -57,7 +79,9 @@ class Wiretap:
         asyncio.run_coroutine_threadsafe(drop(), self._loop).result()
 
     async def _start(self):
-        self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout())
+        self._session = aiohttp.ClientSession(
+            timeout=aiohttp.ClientTimeout(), connector=aiohttp.TCPConnector(limit=0)
+        )
         app = web.Application()
         app.router.add_route("*", "/{path:.*}", self._relay)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1)
@@ -74,12 +98,18 @@ class Wiretap:
         if self.is_down:
             transport.abort()
             return web.Response(status=503)
-        self.calls.append(Call(request.method, request.raw_path))
+        call = Call(request.method, request.raw_path, time.monotonic())
+        if self.holds(call) or self.is_frozen:
+            self.held.append(call)
+            while self.holds(call) or self.is_frozen:  # cancelled if the caller hangs up
+                await asyncio.sleep(0.05)
+        self.calls.append(call)
+        if (answer := self.answer(call)) is not None:
+            return answer
         plural = request.path.rpartition("/")[2]
         if "watch" in request.query and plural in self.expired:
             self.expired.remove(plural)
-            gone = {"kind": "Status", "code": 410, "reason": "Expired", "message": "too old resource version"}
-            return web.json_response({"type": "ERROR", "object": gone})
+            return watch_error(410)
         names = ("Authorization", "Content-Type", "Accept", "User-Agent")
         headers = {name: request.headers[name] for name in names if name in request.headers}
         self._open.add(transport)
@@ -95,7 +125,12 @@ class Wiretap:
                 response.content_type = answer.content_type
                 await response.prepare(request)
                 async for chunk in answer.content.iter_any():
+                    while self.is_frozen:
+                        await asyncio.sleep(0.05)
                     await response.write(chunk)
                 return response
+        except aiohttp.ClientError:  # the API server is gone, or the caller
+            transport.abort()
+            return web.Response(status=503)
         finally:
             self._open.discard(transport)

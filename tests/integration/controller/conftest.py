@@ -15,6 +15,7 @@ def running_operator(api_server, tmp_path_factory):
 def op(running_operator):
     start = len(running_operator.log())
     yield running_operator
+    running_operator.tap.mend()
     log = running_operator.log()[start:]
     print(log)
     running_operator.kubectl("delete", "tdm", "--all", "--wait=false")

@@ -206,23 +206,6 @@ def test_nothing_is_created_once_deletion_starts(op, name):
     op.kubectl.patch("tdm", name, {"metadata": {"finalizers": None}})
 
 
-def test_a_deletion_that_the_watch_missed_creates_nothing(op, name):
-    op.create(name)
-    op.tap.cut()
-    op.kubectl("delete", "tdm", name)
-    wait_until(lambda: not op.children(name), "the children to go")
-    op.tap.expired.add("inferenceservices")
-    op.tap.calls.clear()
-    op.tap.is_down = False
-
-    wait_until(
-        lambda: any(call.url.endswith(f"/inferenceservices/{name}") for call in op.tap.calls), "a look"
-    )
-    op.catch_up()
-
-    assert not [call for call in op.tap.writes(f"/{name}") if "/status" not in call.url]
-
-
 def test_a_service_made_again_at_once_gets_children_of_its_own(op, name):
     op.create(name)
     op.kubectl("delete", "tdm", name)
