@@ -12,7 +12,7 @@ PYTEST := $(BIN)/pytest $(PYTEST_ARGS)
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo up down test test-unit test-vllm test-sglang test-triton lint bench soak
+.PHONY: help demo up down test test-unit test-vllm test-sglang test-triton lint bench bench-operator soak
 
 help: ## List the commands
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 18
@@ -51,6 +51,9 @@ lint: $(VENV) ## ruff, mypy, import-linter and helm lint
 
 bench: $(VENV) ## Tandem beside vllm-router, sglang-router and HAProxy. BENCH_ARGS=--help for choices
 	@exec $(BIN)/python -m bench $(BENCH_ARGS)
+
+bench-operator: $(VENV) ## The operator at 100 and 1,000 services, on a real API server. BENCH_ARGS=--help for choices
+	@exec $(BIN)/python -m bench.operator $(BENCH_ARGS)
 
 soak: $(VENV) ## Ten minutes of streams while pods are frozen, killed and deleted. SOAK_ARGS=--help for choices
 	@exec $(BIN)/python -m bench.soak $(SOAK_ARGS)

@@ -5,18 +5,15 @@ import json
 import os
 import platform
 import random
-import resource
 import shutil
 import signal
 import sys
 from pathlib import Path
 
 from bench import install, report
-from bench.rig import Rig
+from bench.rig import Rig, allow_many_files
 from bench.table import EVERYONE, ROWS, TRIALS, Results, judge, trials_for
 from sandbox.process import CHECKOUT, SandboxError, say
-
-_OPEN_FILES = 16384
 
 
 def _arguments() -> argparse.Namespace:
@@ -60,8 +57,7 @@ def _measure(name: str, args: argparse.Namespace, results: Results) -> None:
 def main() -> int:
     args = _arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(_OPEN_FILES, hard)), hard))
+    allow_many_files()
     args.out.mkdir(parents=True, exist_ok=True)
     lines = [line for row in ROWS if row in (args.rows or ROWS) for line in ROWS[row]]
     cpu = next((line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line), "")

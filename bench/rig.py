@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import random
+import resource
 import signal
 import socket
 import subprocess
@@ -18,9 +19,15 @@ import httpx
 from sandbox.process import CHECKOUT, SandboxError
 
 HOST = "127.0.0.1"
+_OPEN_FILES = 16384
 # Below the kernel's range for outgoing connections, so that the load takes none of them.
 _PORTS = range(20000, 32000, 2)
 _candidates = itertools.islice(itertools.cycle(_PORTS), random.randrange(len(_PORTS)), None)
+
+
+def allow_many_files() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(_OPEN_FILES, hard)), hard))
 
 
 def free_port() -> int:
