@@ -143,22 +143,14 @@ def _ask(url: str) -> Object:
 
 
 def _ask_and_show_slot(namespace: Namespace, name: str, url: str) -> None:
-    (prefill,) = namespace.pods(name, "prefill")
-    admin = namespace.pod_url(prefill, 8001)
-
-    def computed() -> float:
-        return total(
-            httpx.get(f"{admin}/metrics", timeout=30, trust_env=False).text, "llamacpp:prompt_tokens_total"
-        )
-
     say(f"KVTransfer: {namespace.condition(name, 'KVTransfer')['message']}")
-    before, timings = computed(), _ask(url)["timings"]
+    timings = _ask(url)["timings"]
     cached, own = timings["cache_n"], timings["prompt_n"]
     if own != 1:
         raise SandboxError(f"decode computed {own} tokens of the prompt itself\n{namespace.diagnostics()}")
     say(
-        f"By llama.cpp's own counts, prefill computed {computed() - before:.0f} prompt tokens. Decode found "
-        f"{cached} in the restored slot (cache_n), and computed {own} (prompt_n)"
+        f"Decode skipped the prompt. By llama.cpp's own count, it found {cached} of the {cached + own} "
+        f"tokens in the slot from prefill (cache_n={cached}), and computed only the last (prompt_n={own})"
     )
 
 

@@ -30,10 +30,7 @@ def without(fields: Fields, names: Collection[str]) -> Fields:
 
 def has_only(fields: Fields, allowed: Mapping[str, tuple[bytes, ...]]) -> bool:
     """Whether each of these fields is absent, or written in one of its allowed ways."""
-    for name in allowed.keys() & fields.keys():  # noqa: SIM110 (a generator costs more than the check)
-        if bytes(fields[name]) not in allowed[name]:
-            return False
-    return True
+    return all(bytes(fields[name]) in allowed[name] for name in allowed.keys() & fields.keys())
 
 
 def has_one_prompt(fields: Fields) -> bool:

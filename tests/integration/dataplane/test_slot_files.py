@@ -148,7 +148,7 @@ def test_a_file_that_cannot_be_written_costs_no_request_and_the_pair_mends(pair)
     until(lambda: counts(router.post(GREEDY | {"prompt": fresh()}))[1] == 1)
 
 
-def test_decode_serves_alone_when_prefill_freezes_and_hands_off_again_when_it_thaws(rig):
+def test_a_prefill_that_freezes_costs_no_request_and_one_that_drains_sends_its_last_file(rig, background):
     prefill, decode = add_pod(rig, "prefill", **PAIRED), add_pod(rig, "decode", **PAIRED)
     rig.start()
     naming = {"x-prefiller-host-port": prefill.address}
@@ -160,9 +160,19 @@ def test_decode_serves_alone_when_prefill_freezes_and_hands_off_again_when_it_th
     rig.configure(stallTimeout=30)
     os.kill(prefill.server.process.pid, signal.SIGCONT)
     until(lambda: counts(decode.post(GREEDY | {"prompt": fresh()}, headers=naming))[1] == 1)
-    prefill.drain()
-    http.get(f"{prefill.admin}/drained").raise_for_status()
     until(lambda: is_tidy(prefill, decode))
+
+    os.kill(prefill.server.process.pid, signal.SIGSTOP)
+    last = background(decode.post, GREEDY | {"prompt": fresh()}, headers=naming)
+    until(lambda: prefill.state()["inflight"])
+    prefill.drain()
+    drained = background(http.get, f"{prefill.admin}/drained")
+    until(lambda: prefill.post({}).status_code == 503)
+    assert not drained.done()
+    os.kill(prefill.server.process.pid, signal.SIGCONT)
+    drained.result().raise_for_status()
+    prefill.kill()
+    assert counts(last.result())[1] == 1
 
 
 def test_a_file_that_does_not_fit_breaks_the_pair_in_the_engines_words(rig):

@@ -117,7 +117,8 @@ _read_wish = msgspec.json.Decoder(_Wish).decode
 
 class Nixl(TwoStep):
     def carries(self, path: bytes, fields: Fields) -> bool:
-        return path in _TOKEN_LIMIT and has_only(fields, _CARRIED_ONLY_AS) and has_one_prompt(fields)
+        plain = _CARRIED_ONLY_AS.keys().isdisjoint(fields) or has_only(fields, _CARRIED_ONLY_AS)
+        return plain and path in _TOKEN_LIMIT and has_one_prompt(fields)
 
     def for_prefill(self, path: bytes, fields: Fields) -> Fields:
         return self.for_release(path, fields, _ASK_FOR_BLOCKS)
