@@ -80,6 +80,10 @@ class Kubectl:
 
         return wait_until(reached, f"{service} to have {kind}={status}", timeout)
 
+    def wait_crd(self, name: str) -> None:
+        # `kubectl wait` fails on a CRD that has no conditions yet.
+        wait_until(lambda: self("wait", "--for=condition=Established", f"crd/{name}"), f"the CRD {name}")
+
     def events(self, name: str) -> list[Object]:
         """The Events about the objects of this name."""
         return [event for event in self.items("events") if event["involvedObject"].get("name") == name]

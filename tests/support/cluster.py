@@ -14,6 +14,7 @@ from sandbox.cluster.kubectl import Kubectl
 from sandbox.cluster.namespace import Namespace
 from sandbox.cluster.operator import Operator
 from sandbox.process import CHECKOUT, wait_until
+from tandem.api import names
 from tests.support.run import Run, or_skip
 
 
@@ -25,7 +26,7 @@ def api_server(test_run: Run) -> ApiServer:
     def start() -> None:
         server.up(test_run.owner)
         server.kubectl("apply", "--server-side", "-f", CHECKOUT / "crds")
-        server.kubectl("wait", "--for=condition=Established", "-f", CHECKOUT / "crds")
+        server.kubectl.wait_crd(f"{names.PLURAL}.{names.GROUP}")
 
     with or_skip():
         test_run.once("API server", start)

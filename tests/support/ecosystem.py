@@ -30,4 +30,4 @@ def serve(kubectl, group, kind):
             }
         )
     kubectl("apply", "--server-side", "-f", "-", stdin=crd)
-    kubectl("wait", "--for=condition=Established", f"crd/{plural}.{group}")
+    kubectl.wait_crd(f"{plural}.{group}")

@@ -26,7 +26,7 @@ def serve_api(kubectl, group, kind, fields):
             "spec": {"group": group, "scope": "Namespaced", "names": names, "versions": [version]},
         }
     )
-    kubectl("wait", "--for=condition=Established", f"crd/{name}")
+    kubectl.wait_crd(name)
 
 
 @pytest.fixture(scope="session")

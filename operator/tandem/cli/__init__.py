@@ -5,37 +5,25 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from tandem import __version__
+from tandem.cli.commands import COMMANDS, OVERVIEW
 
-# Each is a module here with `configure(parser)` and `run(args) -> int`.
-COMMANDS = {
-    "validate": "check InferenceService files, offline",
-    "render": "print the objects that an InferenceService becomes, offline",
-    "diff": "say which pools an edit restarts, why, and on how many GPUs",
-    "schema": "print the resource's JSON Schema, for editors",
-    "status": "show a service's pools, pods, KV pairs and problems",
-    "verify": "run a KV hand-off now and print what moved",
-    "restart": "roll a service's engines, or retry a failed rollout",
-    "operator": "run the controller",
-    "router": "run a router",
-    "sidecar": "run an engine's sidecar",
-    "prepare": "make an engine's files at the start of its pod",
-    "drain": "tell the sidecar of this pod to start draining",
-}
+_KUBECTL_FLAGS = ("-n", "--namespace", "--context", "--kubeconfig")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="tandem", description="Serve LLMs on Kubernetes.")
-    parser.add_argument("--version", action="version", version=f"tandem {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if words[:1] == [name]:
-            module = importlib.import_module(f"{__name__}.{name}")
-            module.configure(command)
-            command.set_defaults(run=module.run)
+    if "_ARGCOMPLETE" in os.environ:
+        from tandem.cli import completion
+
+        completion.answer_shell()
+    words = command_first(sys.argv[1:] if argv is None else argv)
+    program = "kubectl tandem" if Path(sys.argv[0]).name == "kubectl-tandem" else "tandem"
+    parser = parser_for(words[0] if words else "", program)
+    if not words:
+        parser.print_help(sys.stderr)
+        return 2
     args = parser.parse_args(words)
     try:
         code = int(args.run(args))
@@ -46,3 +34,43 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
+
+
+def parser_for(chosen: str, program: str = "tandem") -> argparse.ArgumentParser:
+    """A parser that lists every command, and knows the arguments of the chosen one."""
+
+    def with_examples(lines: Sequence[str]) -> str | None:
+        text = "".join(f"\n  {line}" for line in lines)
+        return f"examples:{text.replace('tandem ', f'{program} ')}" if lines else None
+
+    as_written = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        program,
+        description="Serve LLMs on Kubernetes.",
+        epilog=with_examples(OVERVIEW),
+        formatter_class=as_written,
+    )
+    parser.add_argument("--version", action="version", version=f"tandem {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (summary, *examples) in COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=with_examples(examples),
+            formatter_class=as_written,
+            allow_abbrev=False,
+        )
+        if name == chosen:
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.configure(command)
+            command.set_defaults(run=module.run)
+    return parser
+
+
+def command_first(words: Sequence[str]) -> list[str]:
+    """kubectl takes its own flags before the command too, as in `tandem -n llm status qwen`."""
+    at = 0
+    while at < len(words) and words[at].partition("=")[0] in _KUBECTL_FLAGS:
+        at += 1 if "=" in words[at] else 2
+    return [*words[at : at + 1], *words[:at], *words[at + 1 :]]

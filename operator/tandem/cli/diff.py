@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from tandem.api.service import Service
 from tandem.cli import manifests
+from tandem.cli.colour import coloured
 from tandem.cli.table import printable
 from tandem.plan.diff import compare
 from tandem.plan.objects import Key, Object, annotations, status_of
@@ -37,7 +38,8 @@ def run(args: argparse.Namespace) -> int:
         print(f"tandem diff: {error}", file=sys.stderr)
         return 2
     for each in found:
-        print(json.dumps(each) if args.output == "json" else printable(list(_lines(each))))
+        text = coloured(printable(list(_lines(each))), sys.stdout)
+        print(json.dumps(each) if args.output == "json" else text)
     return int(args.exit_code and any(each["restarts"] or each["change"] == "delete" for each in found))
 
 

@@ -16,6 +16,7 @@ from tandem.api.faults import Fault, warning
 from tandem.api.service import Service
 from tandem.api.status import Status
 from tandem.cli import documents
+from tandem.cli.colour import coloured
 from tandem.cli.documents import Document, Problem
 from tandem.cli.table import printable
 from tandem.render.check import check
@@ -114,7 +115,7 @@ def load(sources: Sequence[str], namespace: str | None = None, recursive: bool =
 
 def report(findings: Iterable[Finding]) -> None:
     for finding in findings:
-        print(finding, file=sys.stderr)
+        print(coloured(str(finding), sys.stderr), file=sys.stderr)
 
 
 def _not_a_service(document: Document) -> Finding | None:

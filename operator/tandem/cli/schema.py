@@ -7,7 +7,7 @@ from tandem.api import editor
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Save it, and begin a manifest with: # yaml-language-server: $schema=PATH"
+    """It takes no arguments."""
 
 
 def run(args: argparse.Namespace) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from tandem.cli import target
+from tandem.cli.colour import coloured
 from tandem.cli.table import printable, table
 from tandem.controller import remote
 from tandem.controller.cluster import ClusterError
@@ -61,7 +62,7 @@ async def _run(args: argparse.Namespace) -> None:
 def _formatted(found: Object, args: argparse.Namespace) -> str:
     if args.output == "json":
         return json.dumps(found, indent=None if args.watch else 2)
-    return as_text(found)
+    return coloured(as_text(found), sys.stdout)
 
 
 def as_text(found: Object) -> str:

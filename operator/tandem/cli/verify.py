@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from tandem.api import names
 from tandem.cli import target, verify_offload
+from tandem.cli.colour import coloured
 from tandem.cli.table import printable, table
 from tandem.controller import remote
 from tandem.controller.cluster import Cluster, ClusterError
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
             tiers and verify_offload.as_text(tiers),
             untried and _OFFLOAD_HINT,
         ]
-        print("\n\n".join(str(part) for part in parts if part))
+        print(coloured("\n\n".join(str(part) for part in parts if part), sys.stdout))
     return 0 if passed else 1
 
 

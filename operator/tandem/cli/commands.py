@@ -1,0 +1,62 @@
+"""Each command's summary, then its examples. Its module has `configure(parser)` and `run(args) -> int`."""
+
+from typing import Final
+
+OVERVIEW: Final = (
+    "tandem validate -f qwen.yaml",
+    "tandem status qwen -n llm",
+    "tandem status --help",
+)
+
+COMMANDS: Final[dict[str, tuple[str, ...]]] = {
+    "validate": (
+        "check InferenceService files, offline",
+        "tandem validate -f qwen.yaml",
+        "tandem validate -f qwen.yaml --gpu-memory 80Gi  # and that the model fits",
+        "kubectl kustomize production | tandem validate -f -",
+    ),
+    "render": (
+        "print the objects that an InferenceService becomes, offline",
+        "tandem render -f qwen.yaml",
+        "tandem render -f qwen.yaml -n llm -o json",
+    ),
+    "diff": (
+        "say which pools an edit restarts, why, and on how many GPUs",
+        "tandem diff qwen.yaml  # against the cluster",
+        "git show main:qwen.yaml | tandem diff - qwen.yaml --exit-code",
+    ),
+    "schema": (
+        "print the resource's JSON Schema, for editors",
+        "tandem schema > schema.json",
+        "# Then begin a manifest with: # yaml-language-server: $schema=schema.json",
+    ),
+    "status": (
+        "show a service's pools, pods, KV pairs and problems",
+        "tandem status qwen -n llm",
+        "tandem status qwen --context production --watch",
+    ),
+    "verify": (
+        "run a KV hand-off now and print what moved",
+        "tandem verify qwen -n llm",
+        "tandem verify qwen --offload",
+    ),
+    "restart": (
+        "roll a service's engines, or retry a failed rollout",
+        "tandem restart qwen -n llm",
+        "tandem restart qwen --pool prefill",
+    ),
+    "completion": (
+        "print the script that makes a shell complete commands, flags and names",
+        "source <(tandem completion bash)",
+        "source <(tandem completion zsh)",
+        "tandem completion fish | source",
+    ),
+    "operator": ("run the controller", "tandem operator --image registry.example.com/tandem:0.1.0 -n llm"),
+    "router": ("run a router", "tandem router --listen :8000 --members 10.0.0.1:8000,10.0.0.2:8000"),
+    "sidecar": (
+        "run an engine's sidecar",
+        "tandem sidecar --engine vllm --listen :8000 --upstream 127.0.0.1:8200",
+    ),
+    "prepare": ("make an engine's files at the start of its pod",),
+    "drain": ("tell the sidecar of this pod to start draining",),
+}

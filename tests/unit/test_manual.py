@@ -1,0 +1,68 @@
+"""Every YAML block of the manual is a valid InferenceService, or valid keys of one's `spec`.
+
+A block that is neither, such as Helm values, begins with a comment that names its file: `# values.yaml`.
+"""
+
+import re
+
+import pytest
+import yaml
+
+from tandem.api import names
+from tandem.render.check import check
+from tests.support.rendering import ROOT, manifest
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+HERE_DOCUMENT = re.compile(r"<<-? ?'?(\w+)'?[^\n]*\n(.*?)^\1$", re.MULTILINE | re.DOTALL)
+OTHER_FILE = re.compile(r"# [-\w/]+\.yaml\n")
+# What a fragment may take for granted. It need suit only one of them.
+CONTEXTS = ({}, {"prefill": {}})
+
+
+def blocks(page):
+    for found in FENCE.finditer(page):
+        line, (language, body) = page.count("\n", 0, found.start()) + 1, found.groups()
+        if language in ("yaml", "yml"):
+            yield line, body
+        else:
+            yield from ((line, text) for _, text in HERE_DOCUMENT.findall(body) if names.KIND in text)
+
+
+def faults(text):
+    found = []
+    for document in yaml.safe_load_all(text):
+        if document.get("kind") == names.KIND or names.GROUP in document.get("apiVersion", ""):
+            found += check(document).errors
+        elif "kind" not in document and not OTHER_FILE.match(text):
+            model = manifest()["spec"]["model"] | document.get("model", {})
+            tries = (check(manifest(**context | document | {"model": model})).errors for context in CONTEXTS)
+            found += min(tries, key=len)
+    return [str(fault) for fault in found]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        pytest.param(text, id=f"{page.name}:{line}")
+        for page in PAGES
+        for line, text in blocks(page.read_text())
+    ],
+)
+def test_a_block_of_the_manual_is_valid(text):
+    assert faults(text) == []
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        "```yaml\ndecode: {replica: 2}\n```",
+        "- A step:\n  ```yaml\n  engine: {args: [--port=1]}\n  ```",
+        f"```yaml\n{yaml.safe_dump(manifest(gpus=1))}```",
+        f"```sh\nkubectl apply -f - <<'EOF'\n{yaml.safe_dump(manifest(gpus=1))}EOF\n```",
+    ],
+)
+def test_a_fault_is_found_wherever_a_page_can_hold_one(page):
+    ((_, text),) = blocks(page)
+
+    assert len(faults(text)) == 1
