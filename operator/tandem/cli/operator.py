@@ -7,6 +7,7 @@ import sys
 import uvloop
 
 from tandem.api import units
+from tandem.cli import installation
 from tandem.controller import logs
 from tandem.controller.cluster import Cluster, ClusterError
 from tandem.controller.endpoints import PortError
@@ -27,6 +28,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="a Secret for pulling that image, in each service's namespace; may be repeated",
     )
+    installation.add_registry_prefix(parser)
+    installation.add_monitoring(parser)
     parser.add_argument(
         "-n",
         "--namespace",
@@ -72,7 +75,10 @@ async def _run(args: argparse.Namespace) -> None:
     cluster = await Cluster.connect(args.kubeconfig, args.context)
     lease = Key(args.lease_namespace or cluster.namespace, args.lease_name or "tandem-operator")
     options = Options(
-        image=TandemImage(args.image, args.image_pull_policy, tuple(args.image_pull_secret)),
+        image=TandemImage(
+            args.image, args.image_pull_policy, tuple(args.image_pull_secret), args.registry_prefix
+        ),
+        monitoring=installation.monitoring(args),
         namespaces=sorted(set(args.namespace)),
         lease=lease if args.leader_elect else None,
         lease_duration=args.lease_duration or 15,

@@ -16,6 +16,7 @@ from tandem.controller.metrics import Metrics, Reading
 from tandem.controller.term import Term
 from tandem.plan.objects import Key
 from tandem.render.image import TandemImage
+from tandem.render.monitor import Monitoring
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ NEXT_TERM: Final = 2  # seconds
 @dataclass(frozen=True)
 class Options:
     image: TandemImage
+    monitoring: Monitoring
     namespaces: Sequence[str]  # none: all
     lease: Key | None  # None: no election
     lease_duration: int
@@ -73,7 +75,11 @@ class Operator:
                 try:
                     await self._await_crd()
                     self._term = Term(
-                        self._cluster, self._options.image, self._options.namespaces, self._metrics
+                        self._cluster,
+                        self._options.image,
+                        self._options.monitoring,
+                        self._options.namespaces,
+                        self._metrics,
                     )
                     await self._term.run(started=self._take_signals)
                     self._stop.set()

@@ -8,6 +8,7 @@ from typing import Final
 
 from tandem.api import names
 from tandem.api.service import Service
+from tandem.controller import monitors
 from tandem.controller.autoscaler import Autoscaler
 from tandem.controller.cluster import Cluster, ClusterError
 from tandem.controller.kinds import CHILDREN, INFERENCE_SERVICE
@@ -37,6 +38,7 @@ from tandem.plan.status import Event, Observation, next_status
 from tandem.plan.warnings import spec_warnings
 from tandem.render.check import check
 from tandem.render.image import TandemImage
+from tandem.render.monitor import Monitoring
 from tandem.render.pool import UnknownFormat
 
 log = logging.getLogger(__name__)
@@ -59,17 +61,19 @@ class _Outcome:
     plan: Plan | None = None
     obstacles: list[Finding] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
-    warnings: list[Finding] = field(default_factory=list)
     look_again: bool = False
 
 
 class Reconciler:
-    def __init__(self, cluster: Cluster, world: World, poller: RouterPoller, image: TandemImage) -> None:
+    def __init__(
+        self, cluster: Cluster, world: World, poller: RouterPoller, image: TandemImage, monitoring: Monitoring
+    ) -> None:
         self._cluster = cluster
         self._world = world
         self._poller = poller
         self._image = image
         self._writer = Writer(cluster, world)
+        self._monitors = monitors.Monitors(cluster, world, self._writer, monitoring)
         self._autoscaler = Autoscaler()
         self._room_until: dict[Key, float] = {}
         self._draining: set[Key] = set()
@@ -88,10 +92,14 @@ class Reconciler:
             warnings: list[Finding] = []
             self._follow_routers(raw, checked.service)
             if checked.service:
-                await self._converge(raw, checked.service, outcome)
+                children = self._world.children(raw)
+                scraping = [child for child in children if child["kind"] == monitors.KIND]
+                planned = [child for child in children if child["kind"] != monitors.KIND]
+                await self._converge(raw, checked.service, planned, outcome)
                 frozen = outcome.plan.frozen if outcome.plan else {}
                 warnings += spec_warnings(checked.service, checked.warnings, frozen, self._image)
-                warnings += outcome.warnings
+                warnings += route_warnings(children)
+                warnings += await self._monitors.keep(raw, checked.service, scraping)
             status = await self._report(raw, checked.service, outcome, warnings)
         except _Superseded:
             return 0
@@ -124,10 +132,11 @@ class Reconciler:
         room_soon = self._is_room_coming(key, makes_room(pods, workloads))
         return Scene(time.time(), self._poller.sight(key), workloads, room_soon)
 
-    async def _converge(self, raw: Object, service: Service, outcome: _Outcome) -> None:
-        children, pods = self._world.children(raw), self._world.pods(key_of(raw))
+    async def _converge(
+        self, raw: Object, service: Service, children: list[Object], outcome: _Outcome
+    ) -> None:
+        pods = self._world.pods(key_of(raw))
         scene = self._scene(raw, pods)
-        outcome.warnings += route_warnings(children)
         try:
             plan = outcome.plan = plan_children(raw, service, self._image, children, pods, scene)
             if plan.is_empty:

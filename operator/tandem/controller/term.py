@@ -18,6 +18,7 @@ from tandem.controller.services import watch_services
 from tandem.controller.world import World
 from tandem.plan.objects import Key, Object, key_of
 from tandem.render.image import TandemImage
+from tandem.render.monitor import Monitoring
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +27,16 @@ WORKERS: Final = 8
 
 class Term:
     def __init__(
-        self, cluster: Cluster, image: TandemImage, namespaces: Sequence[str], metrics: Metrics
+        self,
+        cluster: Cluster,
+        image: TandemImage,
+        monitoring: Monitoring,
+        namespaces: Sequence[str],
+        metrics: Metrics,
     ) -> None:
         self._cluster = cluster
         self._image = image
+        self._monitoring = monitoring
         self._namespaces = namespaces
         self._metrics = metrics
         self._queue = WorkQueue(self._reconcile, expected=(ClusterError,), waited=metrics.waited.observe)
@@ -76,7 +83,9 @@ class Term:
         # With half a cache, every child would look deleted.
         for watch in world.watches:
             await watch.synced.wait()
-        self._reconcilers[scope] = Reconciler(self._cluster, world, self._poller, self._image)
+        self._reconcilers[scope] = Reconciler(
+            self._cluster, world, self._poller, self._image, self._monitoring
+        )
         log.info(
             "serving %s; sidecars and routers will run %s", scope or "all namespaces", self._image.reference
         )

@@ -18,6 +18,4 @@ class Monitoring:
 
 def pod_monitor(service: Service, monitoring: Monitoring) -> Object:
     labels = {**monitoring.labels, **metadata.labels(service)}
-    # Not NAME: a PodMonitor that someone wrote for the service would have that name, and stall it.
-    own = metadata.child(service, f"{service.name}-tandem", labels)
-    return fill("pod-monitor", metadata=own, service=service.name)
+    return fill("pod-monitor", metadata=metadata.child(service, service.name, labels), service=service.name)

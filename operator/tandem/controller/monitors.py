@@ -1,0 +1,47 @@
+"""Keeps a PodMonitor for each service. No spec asks for it, so it is outside the plan and stalls nothing."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Final
+
+from tandem.api.service import Service
+from tandem.controller.cluster import Cluster, ClusterError
+from tandem.controller.world import World
+from tandem.controller.writer import Writer, path_of
+from tandem.plan import drift, obstacles
+from tandem.plan.children import Write
+from tandem.plan.finding import Finding, Level
+from tandem.plan.objects import Object, owns
+from tandem.render.monitor import Monitoring, pod_monitor
+
+KIND: Final = "PodMonitor"
+
+
+class Monitors:
+    def __init__(self, cluster: Cluster, world: World, writer: Writer, monitoring: Monitoring) -> None:
+        self._cluster = cluster
+        self._world = world
+        self._writer = writer
+        self._monitoring = monitoring
+
+    async def keep(self, raw: Object, service: Service, cached: Sequence[Object]) -> list[Finding]:
+        """`cached` are the service's PodMonitors. Returns warnings."""
+        if service.spec.paused or not self._world.serves(KIND):
+            return []
+        if not self._monitoring.enabled:
+            for monitor in cached:
+                await self._writer.delete(monitor)
+            return []
+        wanted = drift.stamped(pod_monitor(service, self._monitoring), raw)
+        write = Write(wanted, cached[0] if cached else await self._cluster.get(path_of(wanted)))
+        # One of this name that someone else wrote takes the place of ours.
+        if write.live and not (owns(raw, write.live) and drift.needs_apply(wanted, write.live)):
+            return []
+        try:
+            await self._writer.apply(write)
+        except ClusterError as error:
+            if not (refusal := obstacles.refused(write, error.status, str(error))):
+                raise
+            headline = "the PodMonitor is refused, so the pods may not be scraped"
+            return [replace(refusal, level=Level.TROUBLE, reason="MonitorRefused", headline=headline)]
+        return []
