@@ -9,14 +9,38 @@ image:
 # Such as [{name: regcred}]. Routers and engine pods name them too, so each service's namespace needs a copy.
 imagePullSecrets: []
 
+# A mirror for engines' default images: with mirror.example.com/cache, vllm/vllm-openai comes from
+# mirror.example.com/cache/docker.io/vllm/vllm-openai. Running engines are not restarted.
+registryPrefix: ""
+
+# The namespaces to serve, with rights in those alone. Empty: all.
+watchNamespaces: []
+
+# Let the roles view, edit and admin cover InferenceServices.
+aggregateRoles: true
+
+monitoring:
+  # For the operator and each service, where Prometheus Operator is installed.
+  podMonitors: true
+  # files/alerts.yaml as a PrometheusRule.
+  alerts: false
+  # On both, for a Prometheus that selects by label, such as {release: kube-prometheus-stack}.
+  labels: {}
+  # files/dashboard.json as a ConfigMap with the label grafana_dashboard.
+  dashboard: false
+
 crd:
   # false if you apply crds/ yourself. An uninstall never removes the CRD.
   install: true
 
 # debug, info, warning or error
 logLevel: info
+# json or text
+logFormat: json
 
-# The rest is for the operator's own pod.
+# The rest is for the operator's own pods. One leads, and the others stand by.
+replicas: 2
+
 resources:
   requests:
     cpu: 50m

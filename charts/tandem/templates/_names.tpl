@@ -1,6 +1,10 @@
-{{- define "tandem.name" -}}
+{{- define "tandem.base" -}}
 {{- $base := ternary .Release.Name (printf "%s-tandem" .Release.Name) (contains "tandem" .Release.Name) -}}
-{{ $base | trunc 54 | trimSuffix "-" }}-operator
+{{ $base | trunc 54 | trimSuffix "-" }}
+{{- end }}
+
+{{- define "tandem.name" -}}
+{{ include "tandem.base" . }}-operator
 {{- end }}
 
 {{- define "tandem.selector" -}}

@@ -5,10 +5,7 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "tandem.labels" . | nindent 4 }}
 spec:
-  # There is no leader election, so two must never run at once. Services keep serving in the gap.
-  replicas: 1
-  strategy:
-    type: Recreate
+  replicas: {{ .Values.replicas }}
   selector:
     matchLabels: {{- include "tandem.selector" . | nindent 6 }}
   template:
@@ -26,27 +23,60 @@ spec:
       {{ $key }}: {{ toJson . }}
       {{- end }}
       {{- end }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "tandem.selector" . | nindent 14 }}
       containers:
         - name: operator
           image: {{ include "tandem.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy | quote }}
           command: [tandem, operator]
+          env:
+            # For routers and sidecars. A variable, because kustomize can change an image there.
+            - name: TANDEM_IMAGE
+              value: {{ include "tandem.image" . | quote }}
           args:
-            - {{ printf "--image=%s" (include "tandem.image" .) | quote }}
+            - --image=$(TANDEM_IMAGE)
             - {{ printf "--image-pull-policy=%s" .Values.image.pullPolicy | quote }}
             {{- range .Values.imagePullSecrets }}
             - {{ printf "--image-pull-secret=%s" .name | quote }}
             {{- end }}
+            {{- with .Values.registryPrefix }}
+            - {{ printf "--registry-prefix=%s" . | quote }}
+            {{- end }}
+            {{- range .Values.watchNamespaces }}
+            - {{ printf "--namespace=%s" . | quote }}
+            {{- end }}
+            {{- if not .Values.monitoring.podMonitors }}
+            - --no-pod-monitors
+            {{- end }}
+            {{- range $key, $value := .Values.monitoring.labels }}
+            - {{ printf "--pod-monitor-label=%s=%s" $key $value | quote }}
+            {{- end }}
+            {{- /* Also for one replica, which meets its successor during an upgrade. */}}
+            - --leader-elect
+            - {{ printf "--lease-name=%s" (include "tandem.name" .) | quote }}
             - {{ printf "--log-level=%s" .Values.logLevel | quote }}
+            - {{ printf "--log-format=%s" .Values.logFormat | quote }}
             - --health-port=8080
+            - --metrics-port=8081
           ports:
             - name: health
               containerPort: 8080
+            - name: metrics
+              containerPort: 8081
           startupProbe:
             httpGet: {path: /healthz, port: health}
             periodSeconds: 2
             timeoutSeconds: 5
             failureThreshold: 90
+          readinessProbe:
+            httpGet: {path: /readyz, port: health}
+            periodSeconds: 5
+            timeoutSeconds: 5
           livenessProbe:
             httpGet: {path: /healthz, port: health}
             periodSeconds: 20

@@ -1,15 +1,20 @@
 """The chart, on an API server of its own: it installs the CRD."""
 
+import shutil
+
 import pytest
 import yaml
 
 from sandbox.cluster.control_plane import ApiServer
 from sandbox.cluster.kubectl import Kubectl
-from sandbox.process import CHECKOUT, SandboxError
+from sandbox.process import CHECKOUT, SandboxError, wait_until
 from tandem import __version__
+from tandem.api import names
+from tandem.cli import installation, parser_for
+from tandem.render.monitor import Monitoring
 from tests.support.commands import tandem
 from tests.support.controller import CHART
-from tests.support.rendering import manifest
+from tests.support.rendering import as_started, manifest
 from tests.support.run import or_skip
 
 REPOSITORY = "--set=image.repository=example.com/tandem"
@@ -20,14 +25,23 @@ def rendered(kubectl, *flags, chart=CHART):
     return {each["kind"]: each for each in objects if each}
 
 
+def as_the_operator_reads(deployment):
+    words, _ = as_started(deployment["template"], "operator")
+    return parser_for("operator").parse_args(["operator", *words])
+
+
 def test_the_image_has_no_default_registry(kubectl):
     with pytest.raises(SandboxError, match=r"set image\.repository"):
         kubectl.helm("template", "tandem", CHART)
 
 
-def test_a_mistyped_value_is_refused(kubectl):
-    with pytest.raises(SandboxError, match="tga"):
-        rendered(kubectl, "--set=image.tga=1")
+@pytest.mark.parametrize(
+    ("value", "word"),
+    [("image.tga=1", "tga"), ("registryPrefix=https://m", "registryPrefix"), ("watchNamespaces=a", "array")],
+)
+def test_a_mistyped_value_is_refused(kubectl, value, word):
+    with pytest.raises(SandboxError, match=word):
+        rendered(kubectl, f"--set={value}")
 
 
 @pytest.mark.parametrize(("tag", "expected"), [("", __version__), (20260101, "20260101"), ("no", "no")])
@@ -39,10 +53,34 @@ def test_image_values_reach_the_operator_and_the_pods_that_it_makes(kubectl, tmp
 
     (container,) = deployment["template"]["spec"]["containers"]
     assert (container["image"], container["imagePullPolicy"]) == (f"example.com/tandem:{expected}", "Always")
-    flags = {f"--image={container['image']}", "--image-pull-policy=Always", "--image-pull-secret=cred"}
-    assert flags <= set(container["args"])
+    args = as_the_operator_reads(deployment)
+    assert (args.image, args.image_pull_policy, args.image_pull_secret) == (
+        container["image"],
+        "Always",
+        ["cred"],
+    )
     assert deployment["template"]["spec"]["imagePullSecrets"] == [{"name": "cred"}]
-    assert (deployment["replicas"], deployment["strategy"]) == (1, {"type": "Recreate"})
+
+
+def test_replicas_elect_a_leader_and_other_values_reach_the_operator(kubectl):
+    values = "registryPrefix=m.example.com,watchNamespaces={a,b},monitoring.labels.release=p"
+    deployment = rendered(kubectl, f"--set={values},monitoring.podMonitors=false")["Deployment"]["spec"]
+
+    args = as_the_operator_reads(deployment)
+
+    assert (deployment["replicas"], args.leader_elect) == (2, True)
+    assert (args.registry_prefix, args.namespace) == ("m.example.com", ["a", "b"])
+    assert installation.monitoring(args) == Monitoring(enabled=False, labels={"release": "p"})
+
+
+def test_with_chosen_namespaces_nothing_need_be_cluster_wide(kubectl):
+    values = "--set=watchNamespaces={a,b},aggregateRoles=false,crd.install=false"
+
+    objects = list(yaml.safe_load_all(kubectl.helm("template", "tandem", CHART, REPOSITORY, values)))
+
+    assert all("namespace" in each["metadata"] for each in objects)
+    bound = {each["metadata"]["namespace"] for each in objects if each["kind"] == "RoleBinding"}
+    assert bound == {"a", "b", kubectl.namespace}
 
 
 def test_the_packaged_chart_holds_the_generated_crd(kubectl, tmp_path):
@@ -56,7 +94,8 @@ def test_the_packaged_chart_holds_the_generated_crd(kubectl, tmp_path):
 
 
 def test_the_operator_may_read_no_secret_and_write_no_spec_or_pod(kubectl):
-    rules = rendered(kubectl)["ClusterRole"]["rules"]
+    roles = rendered(kubectl, "--set=aggregateRoles=false")
+    rules = roles["ClusterRole"]["rules"] + roles["Role"]["rules"]
 
     rights = {(resource, verb) for rule in rules for resource in rule["resources"] for verb in rule["verbs"]}
 
@@ -65,16 +104,40 @@ def test_the_operator_may_read_no_secret_and_write_no_spec_or_pod(kubectl):
         assert {verb for name, verb in rights if name == resource} <= {"get", "list", "watch"}
 
 
-def test_an_uninstall_keeps_services_and_the_chart_installs_again(test_run):
+def older_chart(folder):
+    """The chart as it would be before `spec.paused` was added."""
+    shutil.copytree(CHART, folder)
+    crd = yaml.safe_load((folder / "files/crd.yaml").read_text())
+    del crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]["paused"]
+    (folder / "files/crd.yaml").write_text(yaml.safe_dump(crd))
+    return folder
+
+
+def granted(kubectl, role):
+    rules = kubectl.get("clusterrole", role)["rules"] or ()
+    ours = (rule for rule in rules if rule.get("apiGroups") == [names.GROUP])
+    return {(each.partition("/")[2], verb) for r in ours for each in r["resources"] for verb in r["verbs"]}
+
+
+def test_the_life_of_an_installation(test_run, tmp_path):
     server = ApiServer(f"{test_run.name}-chart")
     with or_skip():
         server.up(test_run.owner)
     try:
         kubectl = Kubectl(server.kubeconfig)
         assert "Tandem is not installed" in tandem(kubectl, "status", "qwen").stderr
-        kubectl.helm("install", "tandem", CHART, REPOSITORY)
-        kubectl("wait", "--for=condition=Established", "crd", "--all")
-        kubectl.apply(manifest({"name": "qwen"}))
+        kubectl.helm("install", "tandem", older_chart(tmp_path / "older"), REPOSITORY)
+        kubectl.wait_crd(f"{names.PLURAL}.{names.GROUP}")
+        with pytest.raises(SandboxError, match="paused"):
+            kubectl.apply(manifest(paused=True))
+
+        kubectl.helm("upgrade", "tandem", CHART, REPOSITORY)
+
+        wait_until(lambda: kubectl.apply(manifest(paused=True)) or True, "the upgraded CRD")
+        wait_until(lambda: {("", "create"), ("scale", "patch")} <= granted(kubectl, "admin"), "aggregation")
+        wait_until(lambda: granted(kubectl, "edit") > granted(kubectl, "view") > set(), "aggregation")
+        assert {verb for _, verb in granted(kubectl, "view")} == {"get", "list", "watch"}
+        assert ("status", "patch") not in granted(kubectl, "admin")
 
         kubectl.helm("uninstall", "tandem")
 
