@@ -52,6 +52,29 @@ def curl() -> Path:
     return _from_conda("curl", "curl", "curl") / "bin/curl"
 
 
+def prometheus() -> Path:
+    """The directory that holds prometheus and promtool."""
+    return _from_conda("prometheus", "Prometheus", "prometheus") / "bin"
+
+
+def buildah() -> Path:
+    return _from_conda("buildah", "buildah", "buildah>=1.43") / "bin/buildah"
+
+
+def netavark() -> Path:
+    """The directory that holds it. buildah insists on it, even for a build with no network."""
+    names = ("netavark",)
+    return (
+        cache.ensure("netavark", names, "netavark", lambda path: packages.debian(path, names))
+        / "usr/lib/podman"
+    )
+
+
+def python() -> Path:
+    """A prefix with Python and nothing else, as in the Dockerfile's base image."""
+    return _from_conda("python", "Python for a base image", "python=3.11")
+
+
 def llamacpp() -> Path:
     """The directory that holds llama-server."""
     return _from_conda("llamacpp", "llama.cpp", f"llama.cpp =={LLAMACPP_BUILD} cpu*") / "bin"
