@@ -12,7 +12,7 @@ PYTEST := $(BIN)/pytest $(PYTEST_ARGS)
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo up down test test-unit test-vllm test-sglang test-triton lint bench bench-operator soak
+.PHONY: help demo up down test test-unit test-vllm test-image generate test-sglang test-triton lint bench bench-operator soak
 
 help: ## List the commands
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 18
@@ -41,6 +41,15 @@ test-sglang: $(VENV) ## Rendered command lines through SGLang's own parser. Inst
 test-triton: $(VENV) ## Filled templates through Triton's schema. TRITON_TEMPLATES=a copy of /app/all_models
 	$(if $(TRITON_TEMPLATES),,$(error Set TRITON_TEMPLATES to a copy of /app/all_models from Triton's image))
 	exec $(PYTEST) tests/upstream/test_triton_templates.py
+
+test-image: $(VENV) ## Build the Dockerfile with buildah, and serve a model with that image
+	exec $(PYTEST) tests/image
+
+generate: $(VENV) ## Write the CRD, its reference and schema, and the plain manifest, from the models and the chart
+	$(BIN)/python -m tandem.api.crd > crds/inferenceservices.serving.tandem.dev.yaml
+	$(BIN)/python -m tandem.api.reference docs/resource.md
+	$(BIN)/tandem schema > schema/inferenceservice.json
+	$(BIN)/python -m sandbox.manifest > deploy/tandem.yaml
 
 lint: $(VENV) ## ruff, mypy, import-linter and helm lint
 	$(BIN)/ruff check .

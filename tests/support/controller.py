@@ -56,13 +56,14 @@ class OperatorProcess:
         }
         self._kubeconfig.write_text(yaml.safe_dump(config))
 
-    def start(self, image: str = IMAGE, program=TANDEM) -> None:
+    def start(self, image: str = IMAGE, program=TANDEM, more=()) -> None:
         flags = ["--image", image, "--namespace", self.kubectl.namespace, "--kubeconfig", self._kubeconfig]
         flags += [
             f"--host={HOST}",
             f"--health-port={self._port}",
             f"--metrics-port={self._port + 1}",
             *self._flags,
+            *more,
         ]
         env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         with self._log.open("a") as log:
@@ -83,12 +84,12 @@ class OperatorProcess:
             self._process.kill()
 
     @contextlib.contextmanager
-    def stopped(self, then_image: str = IMAGE):
+    def stopped(self, then_image: str = IMAGE, more=()):
         assert self.stop() == 0, self.log()
         try:
             yield
         finally:
-            self.start(then_image)
+            self.start(then_image, more=more)
 
     def log(self) -> str:
         return self._log.read_text() if self._log.exists() else ""

@@ -68,10 +68,10 @@ def test_pod_monitors_follow_their_api_and_the_operators_flags(bare_api_server, 
         assert "ownerReferences" not in untouched
 
         with op.stopped(more=["--pod-monitor-label=release=prometheus"]):
-            (role,) = (each for each in kubectl.items("roles") if len(each["rules"]) > 2)
+            role = kubectl.get("clusterrole", op.account)
             for rule in (rule for rule in role["rules"] if "podmonitors" in rule["resources"]):
                 rule["verbs"].remove("create")
-            kubectl.patch("role", role["metadata"]["name"], {"rules": role["rules"]})
+            kubectl.patch("clusterrole", op.account, {"rules": role["rules"]})
         wait_until(lambda: monitors()["early"]["labels"].get("release") == "prometheus", "the label")
 
         kubectl.apply(manifest({"name": "refused"}))
