@@ -14,6 +14,10 @@ def _from_conda(name: str, what: str, *specs: str) -> Path:
     return cache.ensure(name, specs, what, lambda path: packages.conda(path, specs))
 
 
+def _from_debian(name: str) -> Path:
+    return cache.ensure(name, [name], name, lambda path: packages.debian(path, [name]))
+
+
 def clients() -> Path:
     """The directory that holds kubectl and helm."""
     specs = (f"kubernetes-client={KUBERNETES}", "kubernetes-helm=4")
@@ -53,8 +57,12 @@ def curl() -> Path:
 
 
 def prometheus() -> Path:
-    """The directory that holds prometheus and promtool."""
-    return _from_conda("prometheus", "Prometheus", "prometheus") / "bin"
+    return _from_conda("prometheus", "Prometheus", "prometheus") / "bin/prometheus"
+
+
+def promtool() -> Path:
+    """conda-forge's Prometheus comes without it."""
+    return _from_debian("promtool") / "usr/bin/promtool"
 
 
 def buildah() -> Path:
@@ -63,11 +71,7 @@ def buildah() -> Path:
 
 def netavark() -> Path:
     """The directory that holds it. buildah insists on it, even for a build with no network."""
-    names = ("netavark",)
-    return (
-        cache.ensure("netavark", names, "netavark", lambda path: packages.debian(path, names))
-        / "usr/lib/podman"
-    )
+    return _from_debian("netavark") / "usr/lib/podman"
 
 
 def python() -> Path:

@@ -9,6 +9,7 @@ from sandbox.install import programs
 from sandbox.process import run
 from tests.support.controller import CHART
 from tests.support.prometheus import ALERTS, DASHBOARD
+from tests.support.run import or_skip
 
 OURS = 'namespace="llm", service="qwen"'
 ALWAYS, RISING, FAST = "1x90", "0+10x90", "0+1000x90"  # a sample a minute
@@ -65,6 +66,8 @@ CASES = [
 
 
 def test_each_alert_fires_when_it_should_and_not_otherwise(tmp_path):
+    with or_skip():
+        promtool = programs.promtool()
     tests = [
         {
             "interval": "1m",
@@ -81,8 +84,8 @@ def test_each_alert_fires_when_it_should_and_not_otherwise(tmp_path):
     ]
     (tmp_path / "tests.yaml").write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": tests}))
 
-    run(programs.prometheus() / "promtool", "check", "rules", ALERTS)
-    run(programs.prometheus() / "promtool", "test", "rules", tmp_path / "tests.yaml")
+    run(promtool, "check", "rules", ALERTS)
+    run(promtool, "test", "rules", tmp_path / "tests.yaml")
 
     defined = set(re.findall(r"alert: (\w+)", ALERTS.read_text()))
     assert defined == {alert for _, _, alert in CASES if alert}

@@ -47,7 +47,7 @@ def running(folder, jobs):
     config = {"global": {"scrape_interval": "2s"}, "scrape_configs": jobs}
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
     address = f"127.0.0.1:{free_port()}"
-    argv = [programs.prometheus() / "prometheus", f"--web.listen-address={address}", "--log.level=warn"]
+    argv = [programs.prometheus(), f"--web.listen-address={address}", "--log.level=warn"]
     client = httpx.Client(base_url=f"http://{address}/api/v1", trust_env=False, timeout=60)
 
     def ask(path, **params):

@@ -1,4 +1,4 @@
-"""Every YAML block of the manual is a valid InferenceService, or valid keys of one's `spec`.
+"""Every YAML block of the manual is a valid InferenceService, or valid keys of one's `spec` or `status`.
 
 A block that is neither, such as Helm values, begins with a comment that names its file: `# values.yaml`.
 """
@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from tandem.api import names
+from tandem.api.status import Status
 from tandem.render.check import check
 from tests.support.rendering import ROOT, manifest
 
@@ -35,8 +36,10 @@ def faults(text):
         if document.get("kind") == names.KIND or names.GROUP in document.get("apiVersion", ""):
             found += check(document).errors
         elif "kind" not in document and not OTHER_FILE.match(text):
-            model = manifest()["spec"]["model"] | document.get("model", {})
-            tries = (check(manifest(**context | document | {"model": model})).errors for context in CONTEXTS)
+            Status.model_validate(document.pop("status", {}))
+            spec = document.pop("spec", {}) | document
+            model = manifest()["spec"]["model"] | spec.get("model", {})
+            tries = (check(manifest(**context | spec | {"model": model})).errors for context in CONTEXTS)
             found += min(tries, key=len)
     return [str(fault) for fault in found]
 
@@ -57,6 +60,7 @@ def test_a_block_of_the_manual_is_valid(text):
     "page",
     [
         "```yaml\ndecode: {replica: 2}\n```",
+        "```yaml\nspec: {decode: {replica: 2}}\n```",
         "- A step:\n  ```yaml\n  engine: {args: [--port=1]}\n  ```",
         f"```yaml\n{yaml.safe_dump(manifest(gpus=1))}```",
         f"```sh\nkubectl apply -f - <<'EOF'\n{yaml.safe_dump(manifest(gpus=1))}EOF\n```",
