@@ -14,8 +14,8 @@ def _from_conda(name: str, what: str, *specs: str) -> Path:
     return cache.ensure(name, specs, what, lambda path: packages.conda(path, specs))
 
 
-def _from_debian(name: str) -> Path:
-    return cache.ensure(name, [name], name, lambda path: packages.debian(path, [name]))
+def _from_debian(name: str, package: str) -> Path:
+    return cache.ensure(name, [package], name, lambda path: packages.debian(path, [package]))
 
 
 def clients() -> Path:
@@ -62,7 +62,7 @@ def prometheus() -> Path:
 
 def promtool() -> Path:
     """conda-forge's Prometheus comes without it."""
-    return _from_debian("promtool") / "usr/bin/promtool"
+    return _from_debian("promtool", "prometheus") / "usr/bin/promtool"
 
 
 def buildah() -> Path:
@@ -71,7 +71,7 @@ def buildah() -> Path:
 
 def netavark() -> Path:
     """The directory that holds it. buildah insists on it, even for a build with no network."""
-    return _from_debian("netavark") / "usr/lib/podman"
+    return _from_debian("netavark", "netavark") / "usr/lib/podman"
 
 
 def python() -> Path:
