@@ -88,6 +88,9 @@ class Operator:
                 finally:
                     self._term = None
                     self._take_signals()
+                # A task group that fails as it is cancelled reports only the failure.
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise asyncio.CancelledError
                 await asyncio.sleep(NEXT_TERM)
         finally:
             self._leads = False
