@@ -1,10 +1,16 @@
 """Two replicas, each with a line of its own to the API server."""
 
+import errno
 import signal
+import socket
 
 import pytest
+from kubernetes.aio.client import Configuration
 
 from sandbox.process import wait_until
+from tandem.controller.cluster import Cluster, ClusterError
+from tandem.controller.lease import Election
+from tandem.plan.objects import Key
 from tests.support.controller import operator_process, replica
 from tests.support.rendering import manifest
 
@@ -130,3 +136,15 @@ def test_a_leader_that_is_told_to_stop_gives_up_the_lease(pair, name):
         assert not leader.kubectl.get("lease", LEASE)["spec"].get("holderIdentity")
         standby.tap.mend()
         standby.create(name)
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux can")
+async def test_a_write_that_cannot_be_delivered_is_dropped_by_the_kernel():
+    with socket.create_server(("127.0.0.1", 0)) as deaf:  # it never reads, so the write stays with its sender
+        cluster = Cluster(Configuration(host=f"http://127.0.0.1:{deaf.getsockname()[1]}"), "default")
+        Election(cluster, Key("default", LEASE), 2)
+        with pytest.raises(ClusterError) as failure:
+            await cluster.call("PUT", "/", {"text": "x" * (32 << 20)}, timeout=120, fenced=False)
+        await cluster.close()
+
+    assert failure.value.__cause__.errno == errno.ETIMEDOUT
