@@ -85,7 +85,7 @@ def test_a_client_that_leaves_ends_both_sides(pair):
     decode.engine.set(hanging_peers=[])
 
 
-def test_whichever_side_fails_the_other_is_cancelled_and_another_prefill_serves(rig):
+def test_whichever_side_fails_or_hangs_the_other_is_cancelled_and_another_prefill_serves(rig):
     short, other = sglang(rig, "prefill", "--context-length", "100"), sglang(rig, "prefill")
     decode = sglang(rig, "decode")
     rig.start()
@@ -98,6 +98,16 @@ def test_whichever_side_fails_the_other_is_cancelled_and_another_prefill_serves(
     until(lambda: decode.verdicts() == {short.name: "broken", other.name: "proven"})
     decode.engine.set(failing_peers=[])
     until(lambda: decode.verdicts()[short.name] == "proven" and is_idle(short, decode))
+
+    rig.configure(stallTimeout=4)
+    decode.engine.set(hanging_peers=[short.engine.side_channel])
+    other.engine.set(prefill_seconds=7 / 90)  # as long a wait, but one with a reason
+    decode.complete("word " * 90, headers=naming(short))
+    assert decode.verdicts() == {short.name: "broken", other.name: "proven"}
+    rig.configure(stallTimeout=30)
+    decode.engine.set(hanging_peers=[])
+    other.engine.set(prefill_seconds=0)
+    until(lambda: decode.verdicts()[short.name] == "proven")
 
     short.engine.set(crash_on_request=True)
     decode.complete(PROMPT, headers=naming(short))
@@ -118,16 +128,6 @@ def test_with_prefill_frozen_requests_fail_at_once_and_only_prefill_is_restarted
     until(lambda: not prefill.marked)
     rig.settle()
     router.complete(PROMPT)
-
-
-def test_a_path_that_hangs_is_blamed_and_a_long_prefill_is_not(rig):
-    rig.configure(stallTimeout=4)
-    bad, good, decode = sglang(rig, "prefill"), sglang(rig, "prefill"), sglang(rig, "decode")
-    rig.start()
-    decode.engine.set(hanging_peers=[bad.engine.side_channel])
-    good.engine.set(prefill_seconds=7 / 400)
-    decode.complete("word " * 400, headers=naming(bad))
-    assert decode.verdicts() == {bad.name: "broken", good.name: "proven"}
 
 
 def test_a_draining_prefill_stays_for_the_rooms_that_are_open(rig, background):

@@ -88,20 +88,16 @@ def test_what_cannot_be_carried_is_served_alone_and_what_is_wrong_is_refused(pai
     assert decode.metric("trtllm_request_success_total")
 
 
-@pytest.mark.parametrize(("fault", "stream"), [("failing_peers", False), ("hanging_peers", True)])
-def test_a_failed_transfer_is_recomputed_though_the_engine_blames_the_client(rig, fault, stream):
+def test_a_failed_transfer_or_a_frozen_prefill_costs_no_request_though_the_engine_blames_the_client(rig):
     prefill, decode = trtllm(rig, "prefill"), trtllm(rig, "decode", lease=4)
     rig.start()
-    decode.engine.set(**{fault: [prefill.host]})
-    complete(decode, stream=stream)
-    assert decode.verdicts() == {prefill.name: "broken"}
-    decode.engine.set(**{fault: []})
-    until(lambda: decode.verdicts() == {prefill.name: "proven"})
+    for fault, stream in (("failing_peers", False), ("hanging_peers", True)):
+        decode.engine.set(**{fault: [prefill.host]})
+        complete(decode, stream=stream)
+        assert decode.verdicts() == {prefill.name: "broken"}
+        decode.engine.set(**{fault: []})
+        until(lambda: decode.verdicts() == {prefill.name: "proven"})
 
-
-def test_a_frozen_prefill_costs_no_request_and_is_restarted(rig):
-    prefill, decode = trtllm(rig, "prefill"), trtllm(rig, "decode")
-    rig.start()
     prefill.engine.set(frozen=True)
     rig.configure(stallTimeout=3, restartAfter=3)
     complete(decode, stream=True)
