@@ -42,13 +42,14 @@ def trtllm(rig, role=None, *flags, lease=30, **faults):
     return sidecar
 
 
-def triton(rig, *, openai=False, options=None, **faults):
+def triton(rig, *, openai=False, options=None, only="", **faults):
     """Its models are those of `example()`. Its second port is the metrics', or with `openai` /v2's."""
     engine = _Other(rig, faults)
     repository = rig.folder / f"models-{engine.port}"
     for path, text in example().items():
-        (repository / path).parent.mkdir(parents=True)
-        (repository / path).write_text(text)
+        if path.startswith(only):
+            (repository / path).parent.mkdir(parents=True)
+            (repository / path).write_text(text)
     words = ["--model-repository", repository]
     if openai:
         words = ["openai", *words, "--host", engine.host, "--openai-port", engine.port]

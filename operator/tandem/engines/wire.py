@@ -67,6 +67,7 @@ class Sample:
 
     started: float = 0.0  # when its process did, where it says so
     progress: float = 0.0  # grows with every step of work, and never falls within one run
+    ends_only: bool = False  # ... or, if this is set, only when a request ends
     running: int = 0
     waiting: int = 0
     fetching: int = 0  # of those waiting, how many wait for KV from a peer

@@ -3,6 +3,7 @@
 import json
 import socket
 import struct
+import time
 
 import pytest
 
@@ -92,12 +93,28 @@ def test_no_admin_route_is_relayed_in_any_spelling(service):
 
 
 def test_the_llm_api_model_is_probed_with_its_own_inputs_and_a_wrong_name_is_told(rig):
-    right = triton(rig, options={"model": "tensorrt_llm", "inputs": "llmapi"}, answer_tokens=60000)
+    right = triton(
+        rig, options={"model": "tensorrt_llm", "inputs": "llmapi"}, only="tensorrt_llm/", answer_tokens=60000
+    )
     wrong = triton(rig, options={"model": "nope"})
     rig.start(wait=False)
     right.await_phase("ready")
     until(lambda: "unknown model: 'nope'" in wrong.state().get("detail", ""))
     assert wrong.state()["phase"] == "starting"
+
+
+def test_an_llm_api_model_is_not_restarted_while_an_unstreamed_request_may_explain_its_silence(rig):
+    pod = triton(rig, options={"model": "tensorrt_llm", "inputs": "llmapi"}, only="tensorrt_llm/")
+    rig.start()
+    pod.engine.set(wedged=True)  # all that can be seen of a full batch, too
+    with pod.send_and_stay(BODY, "/v2/models/tensorrt_llm/generate"):
+        until(lambda: pod.state()["inflight"])
+        rig.configure(stallTimeout=1, restartAfter=3)
+        pod.await_phase("stalled")
+        began = time.monotonic()
+        until(lambda: pod.marked or time.monotonic() > began + 4)
+        assert (pod.marked, pod.state()["inflight"]) == (False, 1)
+    until(lambda: pod.marked)
 
 
 def test_a_request_caught_in_a_frozen_triton_is_served_by_another(rig, background):

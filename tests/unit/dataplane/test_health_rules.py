@@ -104,3 +104,13 @@ def test_a_drain_ends_with_the_work_the_lease_the_engine_or_the_timeout():
     assert ends() and not ends(elapsed=1)
     assert not ends(inflight=1) and ends(inflight=1, elapsed=300) and ends(inflight=1, engine_phase="stalled")
     assert not ends(blocks_pulled=False, lease_left=1) and ends(blocks_pulled=False, lease_left=0)
+
+
+def test_silence_that_a_request_may_explain_delays_a_restart_but_not_for_ever():
+    patient, left = serving(), serving()
+    for health in (patient, left):
+        health.sent_probe(10)
+        health.saw_excuse(1000)
+        assert (at(health, 1029), health.hopeless(1029, SETTINGS)) == (("stalled", False), False)
+    patient.saw_excuse(1200)
+    assert at(patient, 1200) == at(left, 1030) == ("stalled", True)

@@ -49,11 +49,11 @@ class Options(WireOptions):
 def read_metrics(text: bytes) -> Sample:
     series = Series(text, _WANTED)
     usage = series.values("trt_llm_kv_cache_block_metrics", b'kv_cache_block_type="fraction"')
-    steps = series.total("trt_llm_general_metrics", b'general_type="iteration_counter"')
+    steps = series.count("trt_llm_general_metrics", b'general_type="iteration_counter"')
     queued = series.total("trt_llm_request_metrics", b'request_type="waiting"')
     return Sample(
-        # Without the TensorRT-LLM back end's own series, only ended requests show.
-        progress=steps + series.total("inference_request_success"),
+        progress=(steps or 0) + series.total("inference_request_success"),
+        ends_only=steps is None,  # the LLM API model has none of the back end's series
         running=int(series.total("trt_llm_request_metrics", b'request_type="active"')),
         waiting=int(queued + max(series.values("inference_pending_request_count"), default=0)),
         kv_usage=max(usage, default=0.0),

@@ -67,6 +67,8 @@ class Engine:
             health.sent_probe(now)  # it is still out, whatever has moved since
         elif self._probe and health.probed is None:
             self._probe.abort(Failure(Cause.STALLED, "other work has answered for it"))
+        if self.sample.ends_only and any(call is not self._probe and not call.sink for call in self._posts()):
+            health.saw_excuse(now)
         health.judge(now, settings)
         phase = health.phase(now, settings)
         if phase != self.phase:
@@ -78,11 +80,13 @@ class Engine:
             pool.sweep(monotonic())
         self._mark(health.marked)
 
+    def _posts(self) -> list[Call]:
+        calls = self.pool.calls.union(*(pool.calls for pool in self.pools.values()))
+        return [call for call in calls if call.head.startswith(b"POST")]
+
     def abandon_calls(self) -> None:
-        for call in self.pool.calls.union(*(pool.calls for pool in self.pools.values())):
-            if call.head.startswith(b"POST") and (
-                call is not self._probe or self.health.condemned is not None
-            ):
+        for call in self._posts():
+            if call is not self._probe or self.health.condemned is not None:
                 call.abort(Failure(Cause.STALLED, "the engine makes no progress"))
 
     def _mark(self, wanted: bool) -> None:

@@ -9,6 +9,7 @@ _PROBE_AFTER = 1 / 3  # of the stall time-out
 _PROBE_PAUSE = 0.5
 _SENTENCE_SECONDS = 60.0  # if nobody has restarted the engine by then, nobody will
 _GIVE_UP_AFTER = 5  # stall time-outs, where the engine is never restarted
+_EXCUSED_FOR = 8  # times as long, while unstreamed requests may explain the silence
 
 
 class Health:
@@ -25,6 +26,7 @@ class Health:
         self.listening = False
         self.worked = False  # we have seen this run work
         self.probed: float | None = None  # when the first probe since the last sign of life was sent
+        self.excused = float("-inf")
         self.next_probe = now
         self.condemned: float | None = None
         self.marked = False  # the kubelet is being asked for a restart
@@ -36,6 +38,10 @@ class Health:
 
     def saw_life(self, now: float) -> None:
         self.life, self.probed = now, None
+
+    def saw_excuse(self, now: float) -> None:
+        """The engine may be at work on requests that show nothing until they end."""
+        self.excused = now
 
     def saw_sample(self, sample: Sample, now: float) -> None:
         last = self.sample
@@ -105,7 +111,12 @@ class Health:
     def hopeless(self, now: float, settings: Settings) -> bool:
         """Whether the requests that are caught in the engine should be told so."""
         limit = settings.restart_after or settings.stall_timeout * _GIVE_UP_AFTER
-        return self.condemned is not None or (self.has_served and self.silence(now, settings) >= limit)
+        return self.condemned is not None or (self.has_served and self._is_overdue(limit, now, settings))
+
+    def _is_overdue(self, limit: float, now: float, settings: Settings) -> bool:
+        # After the last such request, the probe still needs its time.
+        excused = now - self.excused < settings.stall_timeout
+        return self.silence(now, settings) >= limit * (_EXCUSED_FOR if excused else 1)
 
     def judge(self, now: float, settings: Settings) -> None:
         if self.condemned is not None:
@@ -115,7 +126,7 @@ class Health:
             return
         if self.has_served:
             limit = max(settings.restart_after, settings.stall_timeout)
-            if settings.restart_after and self.silence(now, settings) >= limit:
+            if settings.restart_after and self._is_overdue(limit, now, settings):
                 self.condemn(f"no progress for {limit:g}s", now)
         elif now - self.began >= settings.startup_timeout:
             self.condemn(f"no token within startupTimeout ({settings.startup_timeout:g}s)", now)
