@@ -274,5 +274,10 @@ class _Plan:
 
     def has_more_to_lend(self, role: str) -> bool:
         """Room that has been lent, and that a stranger took, is not lent again."""
-        lent = self.aims[role].replicas - sum(fleet.asked for fleet in self.of(role))
-        return lent * self.new(role).size < self.new(_OTHER[role]).size
+
+        def unheld(role: str) -> int:
+            held = sum(fleet.placed * fleet.size for fleet in self.of(role))
+            return self.aims[role].replicas * self.new(role).size - held
+
+        # What the borrower's old replicas hold beyond its share is not with a stranger.
+        return unheld(role) + min(unheld(_OTHER[role]), 0) < self.new(_OTHER[role]).size
