@@ -64,6 +64,16 @@ def test_an_autoscaled_pool_refuses_kubectl_scale_and_keeps_its_count_out_of_the
     assert len(pods(op, name)) == 2
 
 
+def test_the_autoscalers_count_outlives_the_operator(op, name):
+    op.create(name, decode={"autoscale": {"max": 4}})
+
+    with op.stopped():  # as if it had just chosen the count
+        op.kubectl.patch("tdm", name, {"status": {"decode": {"desired": 3}}}, subresource="status")
+
+    wait_until(lambda: op.kubectl.get("tdm", name)["status"]["decode"]["replicas"] == 3, "three replicas")
+    assert op.kubectl.get("tdm", name)["status"]["decode"]["desired"] == 3
+
+
 def test_an_eviction_waits_for_the_last_ones_replacement_but_not_for_ever(op, name):
     op.create(name, decode={"replicas": 2})
     first, second = pods(op, name)
