@@ -49,7 +49,7 @@ def test_a_new_registry_prefix_restarts_no_engine_and_reaches_new_revisions(op, 
 
 
 def test_pod_monitors_follow_their_api_and_the_operators_flags(bare_api_server, tmp_path):
-    with operator_process(bare_api_server, tmp_path) as op:
+    with operator_process(bare_api_server, tmp_path, flags=["--pod-monitor-label=release=p"]) as op:
         kubectl = op.kubectl
 
         def monitors():
@@ -61,19 +61,24 @@ def test_pod_monitors_follow_their_api_and_the_operators_flags(bare_api_server, 
         ecosystem.serve(kubectl, *ecosystem.MONITORS)
 
         wait_until(lambda: "early" in monitors(), "a monitor for the service from before its API")
+        assert monitors()["early"]["labels"]["release"] == "p"
         theirs = {"apiVersion": "monitoring.coreos.com/v1", "kind": "PodMonitor", "spec": {"selector": {}}}
         kubectl.apply(theirs | {"metadata": {"name": "own"}}, manifest({"name": "own"}))
         kubectl.wait_condition("own", "Reconciling")
         untouched = monitors()["own"]
         assert "ownerReferences" not in untouched
 
-        with op.stopped(more=["--pod-monitor-label=release=prometheus"]):
-            role = kubectl.get("clusterrole", op.account)
-            for rule in (rule for rule in role["rules"] if "podmonitors" in rule["resources"]):
-                rule["verbs"].remove("create")
-            kubectl.patch("clusterrole", op.account, {"rules": role["rules"]})
-        wait_until(lambda: monitors()["early"]["labels"].get("release") == "prometheus", "the label")
+        rules = kubectl.get("clusterrole", op.account)["rules"]
+        for rule in (rule for rule in rules if "podmonitors" in rule["resources"]):
+            rule["verbs"].remove("create")
+        kubectl.patch("clusterrole", op.account, {"rules": rules})
+        account = f"--as=system:serviceaccount:{kubectl.namespace}:{op.account}"
 
+        def may_not_create():
+            rights = kubectl("auth", "can-i", "--list", account).splitlines()
+            return not any("podmonitors" in line and "create" in line for line in rights)
+
+        wait_until(may_not_create, "the right to go")
         kubectl.apply(manifest({"name": "refused"}))
         assert "forbidden" in wait_event(kubectl, "refused", "MonitorRefused")["message"]
         assert op.children("refused", "deployments") and not kubectl.condition("refused", "Stalled")
