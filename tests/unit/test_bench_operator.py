@@ -3,9 +3,19 @@ import pytest
 from bench.operator import table
 
 SMALL = {
-    "size": 100, "create_cpu": 10, "create_api_cpu": 15, "megabytes": 90, "restart_cpu": 3,
-    "idle_writes": 0, "idle_cpu": 1, "idle_seconds": 10, "restart_writes": 0,
-    "edit_median": 0.05, "edit_slowest": 1, "edit_silent_median": 0.05, "edit_silent_slowest": 1,
+    "size": 100,
+    "create_cpu": 10,
+    "create_api_cpu": 15,
+    "megabytes": 90,
+    "restart_cpu": 3,
+    "idle_writes": 0,
+    "idle_cpu": 1,
+    "idle_seconds": 10,
+    "restart_writes": 0,
+    "edit_median": 0.05,
+    "edit_slowest": 1,
+    "edit_silent_median": 0.05,
+    "edit_silent_slowest": 1,
 }
 LARGE = SMALL | {"size": 1000, "create_cpu": 110, "create_api_cpu": 150, "megabytes": 150}
 
