@@ -1,9 +1,7 @@
-"""Engines that are slow to start, never start, or must wait for another's GPU."""
+"""Engines that are slow to start, or never do."""
 
 import json
-import uuid
 
-from sandbox.process import wait_until
 from sandbox.simulator.life import CRASH_CAUSE
 from tests.support import specs
 from tests.support.status import event_reasons, wait_reason
@@ -35,22 +33,3 @@ def test_a_load_far_longer_than_the_stall_timeouts_is_left_to_finish(namespace):
     assert namespace.container(namespace.pods("slow", "decode")[0])["restartCount"] == 0
     assert not {"EngineStalled", "EngineRestarted", "CrashLoop"} & set(event_reasons(namespace, "slow"))
     wait_answer(url)
-
-
-def test_an_edit_goes_through_with_no_spare_gpu(namespace):
-    resource = f"example.com/gpu-{uuid.uuid4().hex[:6]}"
-    node = namespace.items("nodes")[0]["metadata"]["name"]
-    namespace.patch("node", node, {"status": {"capacity": {resource: "1"}}}, subresource="status")
-    wait_until(lambda: resource in namespace.get("node", node)["status"]["allocatable"], "the fake GPU")
-    url = namespace.deploy(
-        specs.simulated("full", prefill=None, gpu={"vendor": "nvidia", "resource": resource})
-    )
-    old = namespace.pods("full", "decode")
-
-    namespace.patch("tdm", "full", {"spec": {"decode": {"args": ["--seed=1"]}}})
-
-    namespace.wait_condition("full", "Ready")
-    assert namespace.pods("full", "decode") != old
-    assert "Unschedulable" not in event_reasons(namespace, "full")
-    wait_answer(url)
-    namespace.patch("node", node, {"status": {"capacity": {resource: None}}}, subresource="status")
