@@ -100,7 +100,7 @@ class Cluster(abc.ABC):
 
     @abc.abstractmethod
     def load(self, image: str) -> str:
-        """Build one of `images.NAMES` from this checkout and load it. Returns its reference."""
+        """Build tandem, simulator, llamacpp or vllm from this checkout and load it. Returns its reference."""
 
     @abc.abstractmethod
     def _install(self) -> None: ...

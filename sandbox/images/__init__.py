@@ -2,8 +2,6 @@
 
 from sandbox.install import model, programs, vllm
 
-NAMES = ("tandem", "simulator", "llamacpp", "vllm")
-
 TANDEM_REPOSITORY = "localhost/tandem"  # its tag is a hash of the checkout's code
 SIMULATOR = f"localhost/simulator:{vllm.VERSION}"
 # The real engines stand in for their makers' images, so that a manifest need not name an image.
