@@ -26,6 +26,7 @@ KEEP_ALIVE = 60.0
 _RESOLVE_EVERY = 1.0
 _POLL_SECONDS = 5.0
 _FASTEST_POLL, _SLOWEST_POLL = 0.25, 3.0
+_SMOOTHING = 0.1
 
 _read_state = msgspec.json.Decoder(MemberState).decode
 
@@ -48,6 +49,7 @@ class Member:
         self.polled = False
         self.seen = now
         self.load = 0  # requests on decode, prompt tokens on prefill: the last report and our own since
+        self.usual_load = 0.0  # over the last few seconds
 
     @property
     def usable(self) -> bool:
@@ -162,6 +164,7 @@ class Members:
             member.state, member.seen = state, self._clock.now()
             own = len(member.pool.calls)
             member.load = state.queued_tokens if state.role == "prefill" else max(state.inflight, own)
+            member.usual_load += (member.load - member.usual_load) * _SMOOTHING
         after = _routing_facts(member)
         if after != before:
             member.header = b"%b: %b\r\n" % (MEMBER_HEADER, identity(member.state))

@@ -8,7 +8,9 @@ from tandem.proxy.router.prefix import PrefixIndex, Prompt
 
 LOAD_FACTOR = 1.25  # for its cache's sake a member may carry this much of the mean load, and some slack
 # In requests. Copying a shared prefix to one more member pays for itself; moving a conversation never does.
-_SLACK, _CONVERSATION_SLACK = 3, 8
+_SLACK, _CONVERSATION_SLACK = 4, 8
+_LIGHT_LOAD = 12  # requests: a batch this small slows nobody, whatever the others carry
+_USUAL_WEIGHT = 3
 _LEAST_MATCH = 256  # bytes
 _MASK = (1 << 30) - 1
 
@@ -23,6 +25,7 @@ class Candidates:
         self.by_boot = {member.state.boot: member for member in members}
         # On an engine with few slots, a little more load already means a wait.
         slots = min((member.state.slots for member in members if member.state.slots), default=1024)
+        self.light_load = min(_LIGHT_LOAD, slots * 3 // 8)
         self.slack = min(_SLACK, slots // 4)
         self.conversation_slack = min(_CONVERSATION_SLACK, slots // 2)
 
@@ -61,6 +64,8 @@ class Placement:
                     best = member
             if best is None:
                 continue
+            if best.load < candidates.light_load:
+                return best
             continued = prompt.first_turn_end <= end < prompt.size
             excess = best.load - unit * (candidates.conversation_slack if continued else candidates.slack)
             if excess > 0 and fair < 0:
@@ -72,7 +77,9 @@ class Placement:
 
 def _rendezvous(members: list[Member], mark: int) -> Member:
     """A prompt that nobody has can go anywhere, so it goes to a lightly loaded one that routers agree on."""
-    loads = [member.load for member in members]
-    cap, key = (min(loads) + sum(loads) / len(loads)) / 2, mark & _MASK | 1
-    scores = [member.salt * key & _MASK if member.load <= cap else -1 for member in members]
+    # A busy member's cache turns over fast, also if it has a quiet moment just now.
+    loads = [member.load + _USUAL_WEIGHT * member.usual_load for member in members]
+    least, key = min(loads), mark & _MASK | 1
+    cap = max(least, (least + sum(loads) / len(loads)) / 2)  # rounding can put the mean below the least
+    scores = [m.salt * key & _MASK if load <= cap else -1 for m, load in zip(members, loads, strict=True)]
     return members[scores.index(max(scores))]
