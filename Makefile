@@ -10,6 +10,9 @@ BIN := .venv/bin
 VENV := .venv/.installed
 PYTEST := $(BIN)/pytest $(PYTEST_ARGS)
 
+# The tests start Python hundreds of times. With no bytecode, each start would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help demo up down test test-unit test-vllm test-image generate test-sglang test-triton lint bench bench-operator soak
