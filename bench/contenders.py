@@ -8,8 +8,7 @@ import msgspec
 from bench import install
 from bench.rig import HOST, Rig, free_port
 from bench.upstream import SERVICE
-from sandbox.install import programs
-from sandbox.process import CHECKOUT
+from sandbox.install import native, programs
 from tandem.state import Phase, RouterState, Settings, Verdict
 
 TANDEM, VLLM, SGLANG, HAPROXY = "tandem", "vllm-router", "sglang-router", "haproxy"
@@ -48,17 +47,10 @@ def _tandem(rig: Rig, engines: Engines) -> Front:
     def start(command: str, port: int, *flags: object) -> int:
         return rig.start(
             command,
-            *(
-                programs.runtime(),
-                "-m",
-                "tandem",
-                command,
-                "--listen",
-                f"{HOST}:{port}",
-            ),
+            *(programs.runtime(), "-m", "tandem", command, "--listen", f"{HOST}:{port}"),
             *("--members", ",".join(_addresses(members)), "--service-uid", SERVICE),
             *("--pod", f"{command}-{port}", "--settings", settings, "--api-keys", keys, *flags),
-            env={"PYTHONPATH": str(CHECKOUT / "operator")},
+            env={"PYTHONPATH": str(native.library())},
         )
 
     sidecars = []

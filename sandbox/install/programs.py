@@ -79,6 +79,11 @@ def python() -> Path:
     return _from_conda("python", "Python for a base image", "python=3.11")
 
 
+def gcc() -> Path:
+    """A prefix with a C compiler and its own C library's headers."""
+    return _from_conda("gcc", "GCC", "gcc=14")
+
+
 def llamacpp() -> Path:
     """The directory that holds llama-server."""
     return _from_conda("llamacpp", "llama.cpp", f"llama.cpp =={LLAMACPP_BUILD} cpu*") / "bin"

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from typing import Final
 
 import msgspec
 from msgspec import Raw
@@ -13,7 +14,7 @@ ONE, TRUE, FALSE = Raw(b"1"), Raw(b"true"), Raw(b"false")
 # What a field may be written as, to have no effect.
 NULL, NULL_OR_ONE, NULL_OR_FALSE = (b"null",), (b"null", b"1"), (b"null", b"false")
 
-_LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[{]')
+_LIST_OF_PROMPTS: Final = re.compile(rb'\[\s*["\[{]')
 
 
 def raw(value: object) -> Raw:

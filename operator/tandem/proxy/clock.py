@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from time import monotonic
+from typing import Final
 
-TICK = 0.1
-_LONGEST_STEP = 5 * TICK
+TICK: Final = 0.1
+_LONGEST_STEP: Final = 5 * TICK
 
 
 class AwakeClock:

@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Final, Generic, TypeVar
 
 import msgspec
 
@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-CREDENTIALS = (b"authorization", b"x-api-key")
-_KEY = re.compile(rb"[\x21-\x7e]+")
+CREDENTIALS: Final = (b"authorization", b"x-api-key")
+_KEY: Final = re.compile(rb"[\x21-\x7e]+")
 
 
 class LiveFile(Generic[T]):

@@ -12,7 +12,6 @@ from prometheus_client.metrics_core import (
     HistogramMetricFamily,
     Metric,
 )
-from prometheus_client.registry import Collector
 
 CONTENT_TYPE = b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n"
 
@@ -35,7 +34,7 @@ class Histogram:
         self.total += value
 
 
-class Metrics(Collector):
+class Metrics:
     def __init__(self, program: str) -> None:
         self._prefix = f"tandem_{program}_"
         self._families: list[Callable[[], Metric]] = []

@@ -1,5 +1,6 @@
 """The headers that name a prefill pod. A name is only ever looked up among the members, never dialled."""
 
+from typing import Final
 from urllib.parse import urlsplit
 
 from tandem.proxy.members import Member, Members
@@ -8,8 +9,8 @@ from tandem.proxy.relay.errors import Refusal
 from tandem.proxy.relay.headers import Headers
 from tandem.state import INFERENCE_PORT
 
-UNKNOWN_PREFILL = "unknown_prefill"
-_MOST_TARGETS = 16
+UNKNOWN_PREFILL: Final = "unknown_prefill"
+_MOST_TARGETS: Final = 16
 
 
 def requested(headers: Headers) -> bytes | None:

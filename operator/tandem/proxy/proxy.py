@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, Final, TypeVar, TypeVarTuple
 
 import msgspec
 
@@ -29,19 +29,19 @@ from tandem.state import Settings
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
-MEMBER_HEADER = b"x-tandem-member"
-PREFIX_HEADER = b"x-tandem-prefix"
-PREFILLER_HEADER = b"x-prefiller-host-port"
-PREFILLER_URL_HEADER = b"x-prefiller-url"
+MEMBER_HEADER: Final = b"x-tandem-member"
+PREFIX_HEADER: Final = b"x-tandem-prefix"
+PREFILLER_HEADER: Final = b"x-prefiller-host-port"
+PREFILLER_URL_HEADER: Final = b"x-prefiller-url"
 # Answers are read here, so they must come uncompressed.
-NOT_FORWARDED = HOP_BY_HOP | {
+NOT_FORWARDED: Final = HOP_BY_HOP | {
     b"accept-encoding", b"x-request-id", MEMBER_HEADER, PREFIX_HEADER, PREFILLER_HEADER, PREFILLER_URL_HEADER,
 }  # fmt: skip
 
-_HEALTH = b"/health"
-_REQUEST_ID = re.compile(rb"[\w.:=/+-]{1,128}")
-_CLIENT_LEFT = 499
-_TICKS_A_SWEEP = 5
+_HEALTH: Final = b"/health"
+_REQUEST_ID: Final = re.compile(rb"[\w.:=/+-]{1,128}")
+_CLIENT_LEFT: Final = 499
+_TICKS_A_SWEEP: Final = 5
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Proxy(ABC):
     def __init__(
         self, program: str, options: Options, routes: Mapping[bytes, Route], patterns: Patterns = ()
     ) -> None:
-        self.options, self.routes, self._patterns = options, routes, patterns
+        self.options, self.routes, self._patterns = options, dict(routes), patterns
         self.clock = AwakeClock()
         self.metrics = Metrics(program)
         self.access = logs.AccessLog()

@@ -4,20 +4,23 @@ import asyncio
 import errno
 from collections.abc import Callable
 from time import monotonic
-from typing import Self, cast
+from typing import Final, Self
 
 import httptools
 
+from tandem.proxy.relay.endpoint import Endpoint
 from tandem.proxy.relay.errors import Cause, Failure
 from tandem.proxy.relay.exchange import Exchange
 from tandem.proxy.relay.headers import HOP_BY_HOP, JSON, Headers, crossing
 
-CONNECT_SECONDS = 3.0
-HELD_BYTES = 1 << 20  # an answer up to this size is held until it is whole, so a break can still be retried
-_WHOLE_BYTES = 64 << 20
-_HEAD_BYTES = 256 << 10
-_NOT_RELAYED = HOP_BY_HOP | {b"x-request-id", b"server"}
-_OUR_OWN_LACK = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL)
+CONNECT_SECONDS: Final = 3.0
+# An answer up to this size is held until it is whole, so a break can still be retried.
+HELD_BYTES: Final = 1 << 20
+_WHOLE_BYTES: Final = 64 << 20
+_HEAD_BYTES: Final = 256 << 10
+_JOINED_BYTES: Final = 16 << 10  # up to here, a copy costs less than a write of two parts
+_NOT_RELAYED: Final = HOP_BY_HOP | {b"x-request-id", b"server"}
+_OUR_OWN_LACK: Final = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL)
 
 Body = bytes | bytearray
 
@@ -37,8 +40,8 @@ class Pool:
 
     def call(self, method: bytes, target: bytes, headers: bytes = b"", body: Body = b"") -> "Call":
         """A call, to be closed. Its first wait sends it, and closing cancels whatever is unfinished."""
-        form = b"%b %b HTTP/1.1\r\nhost: %b\r\n%bcontent-length: %d\r\n\r\n"
-        return Call(self, form % (method, target, self._host_line, headers, len(body)), body)
+        start = b"%b %b HTTP/1.1\r\nhost: %b\r\n" % (method, target, self._host_line)
+        return Call(self, b"%b%bcontent-length: %d\r\n\r\n" % (start, headers, len(body)), body)
 
     async def fetch(self, target: bytes, body: bytes = b"", headers: bytes = b"") -> tuple[int, bytes]:
         """GET, or POST if there is a body: the status and the whole answer."""
@@ -66,15 +69,16 @@ class Pool:
         return None
 
     async def connect(self) -> "Link":
-        loop = asyncio.get_running_loop()
+        loop, link = asyncio.get_running_loop(), Link(self)
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
-                return (await loop.create_connection(lambda: Link(self), self.host, self.port))[1]
+                await loop.create_connection(link.as_protocol, self.host, self.port)
         except ConnectionRefusedError:
             raise Failure(Cause.REFUSED, "the connection was refused") from None
         except OSError as error:
             cause = Cause.EXHAUSTED if error.errno in _OUR_OWN_LACK else Cause.UNREACHABLE
             raise Failure(cause, f"no connection: {error.strerror or 'timed out'}") from None
+        return link
 
 
 class Call:
@@ -100,7 +104,7 @@ class Call:
     def __enter__(self) -> Self:
         return self
 
-    def close(self, *_: object) -> None:
+    def close(self) -> None:
         self.pool.calls.discard(self)
         if self.sink:
             self.sink.source = None
@@ -108,7 +112,8 @@ class Call:
             self.link.drop()
         self.sink = self.tap = self.failure = None
 
-    __exit__ = close
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self.close()
 
     async def answer(self) -> None:
         """Wait until there is something to pass on: a stream's first bytes, or any other answer whole."""
@@ -195,7 +200,10 @@ class Call:
     def _ask(self, link: "Link") -> asyncio.Future[None]:
         self.link, link.call, link.headers, self.wanted = link, self, self.headers, HELD_BYTES
         self.wakeup = wakeup = link.loop.create_future()
-        link.transport.writelines((self.head, self.payload) if self.payload else (self.head,))
+        if len(self.payload) <= _JOINED_BYTES:
+            link.transport.write(self.head + self.payload)
+        else:
+            link.transport.writelines((self.head, self.payload))
         return wakeup
 
     async def _wait_for_any(self) -> None:
@@ -214,8 +222,10 @@ class Call:
             self.wakeup.set_result(None)
 
 
-class Link(asyncio.Protocol):
+class Link(Endpoint):
     """One connection. It serves one call at a time, and goes back to its pool after a whole answer."""
+
+    __deletable__ = ("parser",)
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
@@ -227,9 +237,6 @@ class Link(asyncio.Protocol):
         self.parser = httptools.HttpResponseParser(self)
         self.head_size = 0
         self.paused = self.ended = self.reusable = False
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.pool.idle.pop(self, None)
@@ -255,6 +262,7 @@ class Link(asyncio.Protocol):
         if parts := self.parts:
             piece = parts.pop() if len(parts) == 1 else b"".join(parts)
             parts.clear()
+            self.head_size = 0
             if sink := call.sink:
                 sink.write(piece)
                 if call.tap:
@@ -263,7 +271,7 @@ class Link(asyncio.Protocol):
                 call.body += piece
                 if len(call.body) >= call.wanted:
                     call.wake()
-        elif not call.status:
+        else:  # the head, or trailers
             self.head_size += len(data)
             broken |= self.head_size > _HEAD_BYTES
         if self.ended:

@@ -3,13 +3,13 @@
 import asyncio
 from http import HTTPStatus
 from time import monotonic
-from typing import Protocol
+from typing import Final, Protocol
 
 from tandem.proxy.relay.errors import Refusal
 from tandem.proxy.relay.headers import JSON, Headers
 
-_STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
-_BODILESS = (204, 304)
+_STATUS_LINES: Final = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
+_BODILESS: Final = (204, 304)
 
 
 class Source(Protocol):

@@ -6,20 +6,21 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from time import monotonic
-from typing import cast
+from typing import Final
 
 import httptools
 
+from tandem.proxy.relay.endpoint import Endpoint
 from tandem.proxy.relay.errors import Refusal
 from tandem.proxy.relay.exchange import Exchange
 from tandem.proxy.relay.headers import Headers, lines
 
 log = logging.getLogger(__name__)
 
-_NEVER = float("inf")
-_PIPELINE_DEPTH = 8
-_MOST_HEADERS = 256
-_LINGER = 5.0  # closing on unread input resets the connection, and the client would lose our answer
+_NEVER: Final = float("inf")
+_PIPELINE_DEPTH: Final = 8
+_MOST_HEADERS: Final = 256
+_LINGER: Final = 5.0  # closing on unread input resets the connection, and the client would lose our answer
 
 
 @dataclass
@@ -54,7 +55,9 @@ class Server:
 
     async def listen(self, host: str, port: int) -> None:
         loop = asyncio.get_running_loop()
-        self.listener = await loop.create_server(lambda: Connection(self), host or None, port, backlog=4096)
+        self.listener = await loop.create_server(
+            lambda: Connection(self).as_protocol(), host or None, port, backlog=4096
+        )
 
     def sweep(self, now: float) -> None:
         """Enforce the deadlines. One pass now and then costs less than a timer for each request."""
@@ -75,7 +78,9 @@ class Server:
             connection.interrupt(refusal)
 
 
-class Connection(asyncio.Protocol):
+class Connection(Endpoint):
+    __deletable__ = ("parser",)
+
     def __init__(self, server: Server) -> None:
         self.server = server
         self.limits = server.limits
@@ -98,8 +103,8 @@ class Connection(asyncio.Protocol):
 
     # The transport's callbacks.
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        self.transport = transport
         self.server.connections.add(self)
         self.loop = asyncio.get_running_loop()
         self.task = self.loop.create_task(self._serve())

@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from operator import attrgetter
+from typing import Final
 
 from tandem.proxy.members import Member
 from tandem.proxy.router.prefix import PrefixIndex, Prompt
 
-LOAD_FACTOR = 1.25  # for its cache's sake a member may carry this much of the mean load, and some slack
+# For its cache's sake a member may carry this much of the mean load, and some slack.
+LOAD_FACTOR: Final = 1.25
 # In requests. Copying a shared prefix to one more member pays for itself; moving a conversation never does.
 _SLACK, _CONVERSATION_SLACK = 4, 8
-_LIGHT_LOAD = 12  # requests: a batch this small slows nobody, whatever the others carry
-_USUAL_WEIGHT = 3
-_LEAST_MATCH = 256  # bytes
-_MASK = (1 << 30) - 1
+_LIGHT_LOAD: Final = 12  # requests: a batch this small slows nobody, whatever the others carry
+_USUAL_WEIGHT: Final = 3
+_LEAST_MATCH: Final = 256  # bytes
+_MASK: Final = (1 << 30) - 1
 
 _load = attrgetter("load")
 

@@ -7,44 +7,21 @@ import struct
 from binascii import hexlify
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import accumulate, count, pairwise
-from operator import xor
-from typing import Any
+from itertools import pairwise
+from typing import Final
 
 import msgspec
 from msgspec import Raw
 from xxhash import xxh3_64_intdigest as digest
 
-BYTES_A_TOKEN = 4
-_STARTS = [0, 256, 512, *(int(1024 * 1.25**n) for n in range(72))]
-_STEPS = [slice(*edges) for edges in pairwise(_STARTS)]
-_LATEST_MESSAGES = 24
-_MOST_HOLDERS = 8
-_ABSENT = Raw()
-_SUMMARY = struct.Struct(">4Q")
+from tandem.proxy.router.prompt_fields import PromptFields, read_fields, read_role
 
-
-class _Request(msgspec.Struct, gc=False):
-    model: Raw = _ABSENT
-    cache_salt: Raw = _ABSENT
-    lora: Raw = _ABSENT
-    tools: Raw = _ABSENT
-    system: Raw = _ABSENT
-    instructions: Raw = _ABSENT
-    prompt: Raw = _ABSENT
-    text_input: Raw = _ABSENT
-    input: Raw = _ABSENT
-    messages: list[Raw] | str | float | bool | dict[str, Any] | None = (
-        None  # the engine refuses all but a list
-    )
-
-
-class _Message(msgspec.Struct, gc=False):
-    role: Any = ""
-
-
-_read_request = msgspec.json.Decoder(_Request).decode
-_read_message = msgspec.json.Decoder(_Message).decode
+BYTES_A_TOKEN: Final = 4
+_STARTS: Final = [0, 256, 512, *(int(1024 * 1.25**n) for n in range(72))]
+_STEPS: Final = [slice(*edges) for edges in pairwise(_STARTS)]
+_LATEST_MESSAGES: Final = 24
+_MOST_HOLDERS: Final = 8
+_SUMMARY: Final = struct.Struct(">4Q")
 
 
 class Prompt:
@@ -75,21 +52,23 @@ class Prompt:
         return hexlify(_SUMMARY.pack(self.root, marks[len(marks) // 2], marks[-2:][0], marks[-1]))
 
     def add(self, parts: Sequence[Raw | memoryview]) -> None:
-        # Seeded by its position, each part can be hashed alone, and so the loops run in C.
-        _, *marks = accumulate(map(digest, parts, count(self.state)), xor, initial=self.state)
-        _, *ends = accumulate(map(len, parts), initial=self.size)
-        if marks:
-            self.marks += marks
-            self.ends += ends
-            self.state, self.size = marks[-1], ends[-1]
+        # Routers of different releases compare these marks, so the formula must stay.
+        seed = self.state
+        for part in parts:
+            self.state ^= digest(part, seed)
+            self.size += len(part)
+            self.marks.append(self.state)
+            self.ends.append(self.size)
+            seed += 1
 
     def add_in_steps(self, part: Raw) -> None:
         """For text that may differ anywhere. The steps grow, so that a long prompt costs few hashes."""
-        self.add(list(map(memoryview(part).__getitem__, _STEPS[: bisect_left(_STARTS, len(part))])))
+        view = memoryview(part)
+        self.add([view[step] for step in _STEPS[: bisect_left(_STARTS, len(part))]])
 
 
 def read_prompt(body: bytearray, seed: int = 0) -> Prompt:
-    request = _read_request(body)
+    request = read_fields(body)
     # An adapter is chosen by the model's name, or by `lora`, and has a cache of its own. So has each salt.
     prompt = Prompt(digest(request.lora, digest(request.cache_salt, digest(request.model, seed))))
     if request.tools or request.system or request.instructions:
@@ -110,7 +89,7 @@ def read_prompt(body: bytearray, seed: int = 0) -> Prompt:
     return prompt
 
 
-def _turns(request: _Request) -> list[Raw]:
+def _turns(request: PromptFields) -> list[Raw]:
     if isinstance(request.messages, list):
         return request.messages
     if _start(request.input).startswith(b"["):
@@ -123,7 +102,7 @@ def _is_instruction(turn: Raw) -> bool:
     edges = _start(turn) + memoryview(turn)[-32:]
     if b'"role"' in edges:
         return b'"system"' in edges or b'"developer"' in edges
-    return edges.startswith(b"{") and _read_message(turn).role in ("system", "developer")
+    return edges.startswith(b"{") and read_role(turn) in ("system", "developer")
 
 
 def _count_tokens(prompt: Raw) -> int:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Final, Generic, TypeVar
 
 from tandem.engines.fields import Fields
 from tandem.engines.handoffs import Handoff
@@ -23,19 +23,19 @@ Kind = TypeVar("Kind", bound=Handoff)
 log = logging.getLogger(__name__)
 
 # The `outcome` label of the hand-off counter.
-TRANSFERRED = "transferred"
-ENDED_ON_PREFILL = "ended_on_prefill"
-NOT_CARRIED = "not_carried"
-NO_PREFILL = "no_prefill"
-PREFILL_REFUSED = "prefill_refused"
-PREFILL_FAILED = "prefill_failed"
-NO_PARAMETERS = "no_parameters"
-EXPIRED = "expired"
-PULL_FAILED = "pull_failed"
-REJECTED = "rejected"
-CLIENT_LEFT = "client_left"
+TRANSFERRED: Final = "transferred"
+ENDED_ON_PREFILL: Final = "ended_on_prefill"
+NOT_CARRIED: Final = "not_carried"
+NO_PREFILL: Final = "no_prefill"
+PREFILL_REFUSED: Final = "prefill_refused"
+PREFILL_FAILED: Final = "prefill_failed"
+NO_PARAMETERS: Final = "no_parameters"
+EXPIRED: Final = "expired"
+PULL_FAILED: Final = "pull_failed"
+REJECTED: Final = "rejected"
+CLIENT_LEFT: Final = "client_left"
 
-_MOST_PREFILLS = 3
+_MOST_PREFILLS: Final = 3
 
 
 class Miss(Exception):

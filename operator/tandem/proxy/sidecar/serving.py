@@ -6,7 +6,7 @@ from collections.abc import Coroutine, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 
@@ -33,13 +33,13 @@ from tandem.proxy.sidecar.slots import Seat, Slots
 from tandem.proxy.sidecar.two_step import PREFILL_SECONDS_HEADER, TwoStepHandoffs
 from tandem.state import MemberState, Phase
 
-_POLLS_A_SECOND = 12
-_BYTES_A_TOKEN = 4
-_PREFIXES_KEPT = 64
-_FOR_PREFILL = (*CREDENTIALS, PREFIX_HEADER)
+_POLLS_A_SECOND: Final = 12
+_BYTES_A_TOKEN: Final = 4
+_PREFIXES_KEPT: Final = 64
+_FOR_PREFILL: Final = (*CREDENTIALS, PREFIX_HEADER)
 
-_read_fields = msgspec.json.Decoder(Fields).decode
-_encode = msgspec.json.encode
+_read_fields: Final = msgspec.json.Decoder(Fields).decode
+_encode: Final = msgspec.json.encode
 
 
 @dataclass(frozen=True)

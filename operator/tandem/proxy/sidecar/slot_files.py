@@ -92,10 +92,17 @@ def _close_when_done(task: asyncio.Task[None], held: contextlib.ExitStack) -> No
     task.add_done_callback(close)
 
 
-class _Valve(asyncio.Event):
+class _Valve:
     """Holds a file back while its reader is slow."""
 
-    pause, resume = asyncio.Event.clear, asyncio.Event.set
+    def __init__(self) -> None:
+        self.open = asyncio.Event()
+
+    def pause(self) -> None:
+        self.open.clear()
+
+    def resume(self) -> None:
+        self.open.set()
 
 
 async def _upload(file: BinaryIO, tokens: int, exchange: Exchange) -> None:
@@ -104,7 +111,7 @@ async def _upload(file: BinaryIO, tokens: int, exchange: Exchange) -> None:
     head = b"content-type: application/octet-stream\r\n%b: %d\r\n" % (TOKENS_HEADER, tokens)
     exchange.begin(200, head, b"", streaming=False)
     while piece := await asyncio.to_thread(file.read, _PIECE_BYTES):
-        await valve.wait()
+        await valve.open.wait()
         exchange.write(piece)
     exchange.end()
 

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 from time import monotonic
+from typing import Final
 
 import msgspec
 from msgspec.structs import replace
@@ -30,14 +31,14 @@ from tandem.proxy.sidecar.pulls import Peer, Pull, PullWatch
 from tandem.state import MemberState, Pair, Phase, Verdict
 
 # How long the prefill engine took. The rest of the round trip may have been spent from the lease.
-PREFILL_SECONDS_HEADER = b"x-tandem-prefill-seconds"
+PREFILL_SECONDS_HEADER: Final = b"x-tandem-prefill-seconds"
 
-_PARTING_SECONDS = 1.0  # hanging up on a prefill that is just answering would strand its blocks
-_COUNTER_LAG = 2.0
-_AUDIT_EVERY = 2.0
-_RECOMPUTED_TOKENS = 64
+_PARTING_SECONDS: Final = 1.0  # hanging up on a prefill that is just answering would strand its blocks
+_COUNTER_LAG: Final = 2.0
+_AUDIT_EVERY: Final = 2.0
+_RECOMPUTED_TOKENS: Final = 64
 
-_encode = msgspec.json.encode
+_encode: Final = msgspec.json.encode
 
 
 @dataclass(slots=True)

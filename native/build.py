@@ -1,0 +1,43 @@
+"""Compiles the code that every request passes through, with mypyc: `python native/build.py FOLDER`.
+
+FOLDER gets only the extension modules. Laid over the package, they are imported instead of their sources.
+"""
+
+import contextlib
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from mypyc.build import mypycify
+from setuptools import setup
+
+PACKAGE = Path(__file__).resolve().parent.parent / "operator/tandem"
+
+# A compiled class can be inherited only by another. mypyc drops the annotations that msgspec decodes by,
+# so a module with a Struct cannot be here.
+MODULES = """
+    engines/fields
+    proxy/clock proxy/live proxy/members proxy/metrics proxy/prefiller proxy/proxy
+    proxy/relay/client proxy/relay/endpoint proxy/relay/exchange proxy/relay/headers proxy/relay/server
+    proxy/router/app proxy/router/placement proxy/router/prefix proxy/router/table
+    proxy/sidecar/admission proxy/sidecar/app proxy/sidecar/concurrent proxy/sidecar/engine
+    proxy/sidecar/handoff proxy/sidecar/pairs proxy/sidecar/pulls proxy/sidecar/serving
+    proxy/sidecar/slot_files proxy/sidecar/two_step
+"""
+_DIRECT_CALLS = ["-fno-semantic-interposition", "-fno-plt"]
+
+
+def build(folder: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        shutil.copytree(PACKAGE, "tandem")
+        sources = [f"tandem/{module}.py" for module in MODULES.split()]
+        extensions = mypycify(sources, group_name="tandem.native", opt_level="2", debug_level="0")
+        for extension in extensions:
+            extension.extra_compile_args += _DIRECT_CALLS
+        command = ["-q", "build_ext", "--build-lib", str(folder)]
+        setup(ext_modules=extensions, packages=[], script_args=command)
+
+
+if __name__ == "__main__":
+    build(Path(sys.argv[1]).resolve())

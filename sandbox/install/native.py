@@ -1,0 +1,63 @@
+"""The checkout's package with its data plane compiled, as the Dockerfile has it.
+
+`python -m sandbox.install.native` prints a directory for PYTHONPATH.
+"""
+
+import hashlib
+import os
+import platform
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from sandbox.install import cache, programs
+from sandbox.process import CHECKOUT, run
+
+_PACKAGE = CHECKOUT / "operator/tandem"
+_NATIVE = CHECKOUT / "native"
+
+
+def library() -> Path:
+    """The directory that holds `tandem`, laid out as the wheel does."""
+    parts = {"": _PACKAGE, "templates": CHECKOUT / "templates", "crds": CHECKOUT / "crds"}
+    extensions = _extensions()
+
+    def build(path: Path) -> None:
+        for name, source in parts.items():
+            shutil.copytree(source, path / "tandem" / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(extensions / "tandem", path / "tandem", dirs_exist_ok=True)
+
+    return cache.ensure("library", (extensions.name, _digest(parts.values())), "Tandem", build)
+
+
+def _extensions() -> Path:
+    python = programs.runtime()
+    sources = (_NATIVE, _PACKAGE / "proxy", _PACKAGE / "engines", _PACKAGE / "state.py")
+
+    def build(path: Path) -> None:
+        env = {"PYTHONPATH": str(_mypyc()), "PATH": f"{programs.gcc()}/bin:{os.environ['PATH']}"}
+        run(python, _NATIVE / "build.py", path, env=env)
+
+    return cache.ensure("extensions", (str(python), _digest(sources)), "the compiled data plane", build)
+
+
+def _mypyc() -> Path:
+    requirements = _NATIVE / "requirements.txt"
+
+    def build(path: Path) -> None:
+        pip = (programs.runtime(), "-I", "-m", "pip")
+        run(*pip, "install", "--no-deps", "--target", path, "-r", requirements)
+
+    return cache.ensure("mypyc", [requirements.read_text()], "mypyc", build)
+
+
+def _digest(sources: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(path for source in sources for path in (source, *source.rglob("*"))):
+        if path.is_file() and "__pycache__" not in path.parts:
+            digest.update(f"\0{path.relative_to(CHECKOUT)}\0".encode() + path.read_bytes())
+    return digest.hexdigest()
+
+
+if __name__ == "__main__":
+    print(library() if platform.system() == "Linux" else _PACKAGE.parent)
