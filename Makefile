@@ -9,6 +9,10 @@ WORKERS ?= 4
 BIN := .venv/bin
 VENV := .venv/.installed
 PYTEST := $(BIN)/pytest $(PYTEST_ARGS)
+# What the image holds: the package with its data plane compiled. COMPILED=0 runs the sources instead.
+ifneq ($(COMPILED),0)
+AS_SHIPPED := PYTHONPATH="$$($(BIN)/python -m sandbox.install.native)" && export PYTHONPATH &&
+endif
 
 # The tests start Python hundreds of times. With no bytecode, each start would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -30,13 +34,13 @@ down: $(VENV) ## Remove it
 	@exec $(BIN)/python -m sandbox down
 
 test: $(VENV) ## Unit, contract, integration and end-to-end tests
-	exec $(PYTEST) -n $(WORKERS) --dist worksteal -m "not vllm" tests/e2e tests/integration tests/contract tests/unit
+	$(AS_SHIPPED) exec $(PYTEST) -n $(WORKERS) --dist worksteal -m "not vllm" tests/e2e tests/integration tests/contract tests/unit
 
 test-unit: $(VENV) ## Only the tests that start no process
 	exec $(PYTEST) -q tests/unit
 
 test-vllm: $(VENV) ## Contract and end-to-end tests on real vLLM
-	exec $(PYTEST) -v -m vllm tests/contract tests/vllm
+	$(AS_SHIPPED) exec $(PYTEST) -v -m vllm tests/contract tests/vllm
 
 test-sglang: $(VENV) ## Rendered command lines through SGLang's own parser. Installs 2 GB
 	exec $(PYTEST) tests/upstream/test_sglang_parser.py
@@ -68,7 +72,7 @@ bench-operator: $(VENV) ## The operator at 100 and 1,000 services, on a real API
 	@exec $(BIN)/python -m bench.operator $(BENCH_ARGS)
 
 soak: $(VENV) ## Ten minutes of streams while pods are frozen, killed and deleted. SOAK_ARGS=--help for choices
-	@exec $(BIN)/python -m bench.soak $(SOAK_ARGS)
+	@$(AS_SHIPPED) exec $(BIN)/python -m bench.soak $(SOAK_ARGS)
 
 $(VENV): requirements-dev.txt pyproject.toml
 	@exec $(PYTHON) sandbox/bootstrap.py .venv

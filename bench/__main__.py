@@ -8,9 +8,12 @@ import random
 import shutil
 import signal
 import sys
+from collections import deque
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from bench import install, report
+from bench.cost import Turns
 from bench.rig import Rig, allow_many_files
 from bench.table import EVERYONE, ROWS, TRIALS, Results, judge, trials_for
 from sandbox.process import CHECKOUT, SandboxError, say
@@ -35,23 +38,38 @@ def _arguments() -> argparse.Namespace:
     return args
 
 
+def _round(name: str, contender: str, logs: Path, share: float) -> Turns:
+    shutil.rmtree(logs, ignore_errors=True)
+    try:
+        with Rig(logs) as rig:
+            outcome = TRIALS[name].run(rig, contender, share)
+            return outcome if isinstance(outcome, dict) else (yield from outcome)
+    except (SandboxError, OSError) as error:
+        say(str(error))
+        return {"failed": 1}
+
+
 def _measure(name: str, args: argparse.Namespace, results: Results) -> None:
     """Adds one trial's rounds to `results`. Every round starts fresh processes, in shuffled order."""
     trial = TRIALS[name]
     contenders = [each for each in trial.contenders if each in (args.only or EVERYONE)]
     for number in range(1, (args.rounds or (1 if args.quick else trial.rounds)) + 1):
-        for contender in random.Random(f"{name} {number}").sample(contenders, len(contenders)):
-            logs = args.out.resolve() / "logs" / f"{name}-{contender}-{number}"
-            shutil.rmtree(logs, ignore_errors=True)
-            try:
-                with Rig(logs) as rig:
-                    figures = trial.run(rig, contender, 0.2 if args.quick else 1.0)
-            except (SandboxError, OSError) as error:
-                say(str(error))
-                figures = {"failed": 1}
-            results.setdefault(name, {}).setdefault(contender, []).append(figures)
-            shown = ", ".join(f"{figure} {value:.1f}" for figure, value in figures.items())
-            say(f"{name}, round {number}, {contender}: {shown}")
+        with ExitStack() as stack:
+            waiting: deque[tuple[str, Turns]] = deque()
+            for contender in random.Random(f"{name} {number}").sample(contenders, len(contenders)):
+                logs = args.out.resolve() / "logs" / f"{name}-{contender}-{number}"
+                turns = _round(name, contender, logs, 0.2 if args.quick else 1.0)
+                waiting.append((contender, stack.enter_context(closing(turns))))
+            # A machine's speed drifts within seconds. By taking turns, all contenders meet the same drift.
+            while waiting:
+                contender, turns = waiting.popleft()
+                try:
+                    next(turns)
+                    waiting.append((contender, turns))
+                except StopIteration as end:
+                    results.setdefault(name, {}).setdefault(contender, []).append(end.value)
+                    shown = ", ".join(f"{figure} {value:.1f}" for figure, value in end.value.items())
+                    say(f"{name}, round {number}, {contender}: {shown}")
 
 
 def main() -> int:

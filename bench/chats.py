@@ -46,6 +46,8 @@ def llamacpp(rig: Rig) -> Engines:
             *(programs.llamacpp() / "llama-server", "--model", model.gguf(), "--alias", MODEL),
             *("--host", HOST, "--port", port, "--parallel", engines.slots, "--ctx-size", 2048),
             *("--cache-ram", 0, "--threads", 1, "--metrics"),
+            # With its defaults, this build takes longer over 40 tokens than over 100, which hides the cache.
+            *("--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"),
             env={"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"},
         )
     return engines

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Generator
 from dataclasses import dataclass
 
 import uvloop
@@ -13,7 +14,9 @@ from bench.rig import Rig, cpu_seconds, free_port, megabytes
 from sandbox.process import SandboxError
 
 Figures = dict[str, float]
+Turns = Generator[None, None, Figures]  # a trial that yields the machine to the other contenders now and then
 _CONNECTIONS = 16
+_TURNS = 20
 
 
 def _start(
@@ -41,20 +44,24 @@ class Requests:
     members: int = 8
     handoff: bool = False
 
-    def __call__(self, rig: Rig, contender: str, share: float) -> Figures:
+    def __call__(self, rig: Rig, contender: str, share: float) -> Turns:
         engines, front = _start(rig, contender, self.members, handoff=self.handoff)
-        pids, count, source = (
-            front.routers + front.sidecars,
-            int(self.count * share),
-            load.requests(self.size),
-        )
-        warm_up, run = Load(source, count // 5), Load(source, count)
+        pids, source = front.routers + front.sidecars, load.requests(self.size)
+        turns = max(1, int(_TURNS * share))
+        count = self.count // _TURNS * turns
+        warm_up = Load(source, count // 5)
         uvloop.run(warm_up.run(front.ports[0], _CONNECTIONS))
-        spent, started = cpu_seconds(pids), time.monotonic()
-        uvloop.run(run.run(front.ports[0], _CONNECTIONS))
-        spent, elapsed = cpu_seconds(pids) - spent, time.monotonic() - started
-        _check_handoffs(rig, engines, warm_up.answered + run.answered)
-        return {"cpu_us": spent * 1e6 / count, "per_second": count / elapsed, "lost": count - run.answered}
+        # CPU between its turns counts too, or work that is put off would be free.
+        before, elapsed, answered = cpu_seconds(pids), 0.0, 0
+        for _ in range(turns):
+            yield
+            run, started = Load(source, count // turns), time.monotonic()
+            uvloop.run(run.run(front.ports[0], _CONNECTIONS))
+            elapsed += time.monotonic() - started
+            answered += run.answered
+        spent = cpu_seconds(pids) - before
+        _check_handoffs(rig, engines, warm_up.answered + answered)
+        return {"cpu_us": spent * 1e6 / count, "per_second": count / elapsed, "lost": count - answered}
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Literal
 from bench import chats
 from bench.chats import Chats
 from bench.contenders import HAPROXY, RUST, TANDEM
-from bench.cost import Figures, Requests, Streams
+from bench.cost import Figures, Requests, Streams, Turns
 from bench.rig import Rig
 from bench.workload import Workload
 
@@ -20,7 +20,7 @@ Results = dict[str, dict[str, list[Figures]]]  # by trial and contender, one ent
 
 @dataclass(frozen=True)
 class Trial:
-    run: Callable[[Rig, str, float], Figures]
+    run: Callable[[Rig, str, float], Figures | Turns]
     contenders: Sequence[str] = EVERYONE
     rounds: int = 5
 
@@ -47,10 +47,10 @@ _SMALL_CHATS = Workload(
 )
 
 TRIALS = {
-    "requests-8k": Trial(Requests(8 << 10, 10_000)),
-    "requests-128k": Trial(Requests(128 << 10, 2000)),
+    "requests-8k": Trial(Requests(8 << 10, 20_000)),
+    "requests-128k": Trial(Requests(128 << 10, 6000)),
     "streams": Trial(Streams(200, rate=50, seconds=5)),
-    "handoff-requests": Trial(Requests(8 << 10, 5000, members=1, handoff=True), ROUTERS),
+    "handoff-requests": Trial(Requests(8 << 10, 20_000, members=1, handoff=True), ROUTERS),
     "handoff-streams": Trial(Streams(200, rate=50, seconds=5, members=1, handoff=True), ROUTERS),
     # As many chunks a second in all as with 200 streams, so that only the number of streams differs.
     "streams-2000": Trial(Streams(2000, rate=5, seconds=10)),

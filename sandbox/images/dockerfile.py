@@ -32,7 +32,7 @@ _BASE_DOCKERFILE = """
 FROM scratch
 COPY root /
 COPY --from=python / /opt/python
-ENV PATH=/opt/python/bin:/bin
+ENV PATH=/opt/python/bin:/opt/gcc/bin:/bin
 """
 _PIP_SETTINGS = "[global]\nno-index = true\nfind-links = /wheels\n"
 # buildah keeps state under these two, whatever its flags say.
@@ -45,7 +45,8 @@ def build(archive: Path) -> None:
     try:
         context = _base_context(scratch / "base")
         _buildah(scratch, "build", f"--build-context=python={programs.python()}", "-t", _BASE, context)
-        given = (f"--build-arg=BASE={_BASE}", f"--volume={wheels}:/wheels:ro")
+        volumes = (f"--volume={wheels}:/wheels:ro", f"--volume={programs.gcc()}:/opt/gcc:ro")
+        given = (f"--build-arg=BASE={_BASE}", *volumes)
         _buildah(scratch, "build", *given, "-t", f"oci-archive:{archive}:{REFERENCE}", CHECKOUT)
     finally:
         run("bash", NAMESPACES, "as-root", "rm", "-rf", scratch)
@@ -81,11 +82,11 @@ def _base_context(context: Path) -> Path:
 
 def _wheels() -> Path:
     """What the Dockerfile's pip asks for, fetched beforehand: the build has no network."""
-    requirements = CHECKOUT / "requirements.txt"
+    lists = (CHECKOUT / "requirements.txt", CHECKOUT / "native/requirements.txt")
 
     def download(path: Path) -> None:
         pip = (sys.executable, "-m", "pip", "download", "--python-version=3.11", "--only-binary=:all:")
-        run(*pip, "--dest", path, "--no-deps", "-r", requirements)
+        run(*pip, "--dest", path, "--no-deps", *(f"--requirement={each}" for each in lists))
         run(*pip, "--dest", path, "hatchling")
 
-    return cache.ensure("wheels", [requirements.read_text()], "wheels for the Dockerfile", download)
+    return cache.ensure("wheels", [each.read_text() for each in lists], "wheels for the Dockerfile", download)

@@ -14,6 +14,7 @@ from sandbox.images.oci import Image
 from sandbox.install import cache, model, programs, vllm
 from sandbox.process import CHECKOUT, run
 from sandbox.simulator import stand_ins
+from tandem import bundle
 
 CACHE_MOUNT = Path("/opt/sandbox")
 PAUSE = "localhost/pause:1"
@@ -33,9 +34,9 @@ def pause() -> Image:
 
 
 def tandem() -> Image:
-    """The checkout's code, laid out as the wheel does, and run as the Dockerfile's user."""
+    """The package as it is imported here, compiled or not, and run as the Dockerfile's user."""
     files = {
-        **_tree(CHECKOUT / "operator/tandem", "tandem"),
+        **_tree(Path(bundle.__file__).parent, "tandem"),
         **_tree(CHECKOUT / "templates", "tandem/templates"),
         **_tree(CHECKOUT / "crds", "tandem/crds"),
         "/opt/bin/tandem": _script(_mounted(programs.runtime()), "-P", "-m", "tandem"),

@@ -44,6 +44,9 @@ def test_the_image_runs_operator_router_and_sidecar_and_an_uninstall_leaves_them
     ]
     ours = sorted(each["name"] for each in containers if each["image"] == dockerfile.REFERENCE)
     assert ours == ["operator", "operator", "router", "sidecar"]
+    where = "from tandem.proxy.relay import server; print(server.__file__)"
+    (router,) = loaded.pods("demo", "router")
+    assert loaded("exec", router, "--", "python", "-c", where).strip().endswith(".so")
 
     system("delete", "-f", "-", "--selector=app.kubernetes.io/component=operator", stdin=text)
     wait_until(lambda: not system.items("pods"), "the operator to go")

@@ -29,7 +29,8 @@ def source(tmp_path_factory):
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_an_installed_tandem_renders_and_runs_the_operator(api_server, source, tmp_path, way):
+def test_an_installed_tandem_renders_and_runs_the_operator(api_server, source, tmp_path, monkeypatch, way):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     python = tmp_path / "venv/bin/python"
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     pip = (sys.executable, "-m", "pip", "--python", python, "install", "--no-deps")

@@ -10,8 +10,9 @@ from tandem.proxy.router.prefix import PrefixIndex, Prompt
 # For its cache's sake a member may carry this much of the mean load, and some slack.
 LOAD_FACTOR: Final = 1.25
 # In requests. Copying a shared prefix to one more member pays for itself; moving a conversation never does.
-_SLACK, _CONVERSATION_SLACK = 4, 8
-_LIGHT_LOAD: Final = 12  # requests: a batch this small slows nobody, whatever the others carry
+_SLACK: Final = 4
+_CONVERSATION_SLACK: Final = 10
+_LIGHT_LOAD: Final = 14  # requests: a batch this small slows nobody, whatever the others carry
 _USUAL_WEIGHT: Final = 3
 _LEAST_MATCH: Final = 256  # bytes
 _MASK: Final = (1 << 30) - 1
@@ -27,7 +28,7 @@ class Candidates:
         self.by_boot = {member.state.boot: member for member in members}
         # On an engine with few slots, a little more load already means a wait.
         slots = min((member.state.slots for member in members if member.state.slots), default=1024)
-        self.light_load = min(_LIGHT_LOAD, slots * 3 // 8)
+        self.light_load = min(_LIGHT_LOAD, slots * 7 // 16)
         self.slack = min(_SLACK, slots // 4)
         self.conversation_slack = min(_CONVERSATION_SLACK, slots // 2)
 
