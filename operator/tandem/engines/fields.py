@@ -22,7 +22,7 @@ def raw(value: object) -> Raw:
 
 
 def is_true(fields: Fields, name: str) -> bool:
-    return bytes(fields.get(name, b"")) == b"true"
+    return fields.get(name) == TRUE
 
 
 def without(fields: Fields, names: Collection[str]) -> Fields:

@@ -126,6 +126,12 @@ def test_a_large_answer_that_breaks_cuts_the_connection(engine, client):
         client.send(post(b"{}")).read()
 
 
+def test_an_answer_whose_trailers_never_end_is_given_up(engine, client):
+    answer = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n" + chunk(b"{}") + b"0\r\nx-trailer: "
+    engine.script = lambda _, connection: connection.sendall(answer + b"a" * (2 << 20))
+    assert client.send(post(b"{}")).read().status == 502
+
+
 def test_expect_100_continue_is_answered_before_the_body_is_sent(engine, client):
     head, body = post(b"{}", b"expect: 100-continue\r\n").split(b"\r\n\r\n")
     assert client.send(head + b"\r\n\r\n").socket.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"

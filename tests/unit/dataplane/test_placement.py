@@ -61,6 +61,11 @@ def test_adapters_and_salts_share_nothing(other):
     assert cached_share({"model": "base", "prompt": TEXT}, {"model": "base", "prompt": TEXT} | other) == 0
 
 
+def test_a_prompt_has_the_hashes_that_routers_of_earlier_releases_gave_it():
+    summary = prompt(model="m", messages=chat("hi", "hello", "more")).summary()
+    assert summary == b"05c41ab5192b576ee37c1b0ce939d71ad379cfb1cb1f846ec8cffb45b7b52586"
+
+
 def test_a_token_list_is_counted_exactly():
     assert prompt(prompt=list(range(777))).tokens == 777
 

@@ -292,10 +292,11 @@ class Connection(Endpoint):
                     raise exchange.refusal
                 await self.server.handle(exchange)
             except Refusal as refusal:
+                refusal.__context__ = None  # like its own traceback, that holds the body in a cycle
                 exchange.refuse(refusal.with_traceback(None))
             except asyncio.CancelledError:
                 if not self.interruption:
-                    raise
+                    return  # a cancelled task would keep its traceback, and so the body
                 self.task.uncancel()
                 exchange.refuse(self.interruption)
             except Exception:

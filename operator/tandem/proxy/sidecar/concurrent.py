@@ -89,8 +89,8 @@ class ConcurrentHandoffs(Handoffs[Concurrent]):
         self._legs[leg] = sending = self.in_background(self._prefill(request, for_prefill, leg))
         sending.add_done_callback(lambda _: self._legs.pop(leg))
         try:
-            if error := await self.engine.answer(call):
-                raise Miss(PULL_FAILED, f"decode did not get the KV: {quote(error)}")
+            if fault := await self.engine.answer(call):
+                raise Miss(PULL_FAILED, f"decode did not get the KV: {quote(fault)}")
         except BaseException as error:
             call.close()
             sending.cancel()

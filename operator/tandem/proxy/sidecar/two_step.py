@@ -91,8 +91,8 @@ class TwoStepHandoffs(Handoffs[TwoStep]):
             Pull(self.clock.now(), self._watch.transfers, request.prompt), member, prefill
         )
         try:
-            if error := await self.engine.answer(call):
-                raise Miss(PULL_FAILED, f"decode failed to pull the KV: {quote(error)}")
+            if fault := await self.engine.answer(call):
+                raise Miss(PULL_FAILED, f"decode failed to pull the KV: {quote(fault)}")
             if call.status == 400 and self.engine.wire.blames_clients:  # prefill found no fault with it
                 raise Miss(PULL_FAILED, f"decode failed to pull the KV: {quote(call.body)}")
         except BaseException as error:
