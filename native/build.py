@@ -22,8 +22,8 @@ MODULES = """
     proxy/relay/client proxy/relay/endpoint proxy/relay/exchange proxy/relay/headers proxy/relay/server
     proxy/router/app proxy/router/placement proxy/router/prefix proxy/router/table
     proxy/sidecar/admission proxy/sidecar/app proxy/sidecar/concurrent proxy/sidecar/engine
-    proxy/sidecar/handoff proxy/sidecar/pairs proxy/sidecar/pulls proxy/sidecar/serving
-    proxy/sidecar/slot_files proxy/sidecar/two_step
+    proxy/sidecar/group proxy/sidecar/handoff proxy/sidecar/pairs proxy/sidecar/pulls
+    proxy/sidecar/serving proxy/sidecar/slot_files proxy/sidecar/two_step
 """
 _DIRECT_CALLS = ["-fno-semantic-interposition", "-fno-plt"]
 

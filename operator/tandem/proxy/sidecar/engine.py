@@ -54,6 +54,7 @@ class Engine:
         self.sample = Sample()
         self.sampled = 0.0  # when that reading was asked for
         self._newest_arrived = 0.0
+        self._reading_due = asyncio.Event()
         self.metrics_text = b""
         self.on_sample: Callable[[Sample, float], None] = lambda sample, asked: None
         self.worked = False  # set for each token, and passed to `health` once a tick
@@ -152,8 +153,11 @@ class Engine:
 
     async def keep_reading(self) -> None:
         while True:
+            self._reading_due.clear()
             await self.read()
-            await asyncio.sleep(min(max(self._settings().stall_timeout / 10, 2 * TICK), 1.0))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(max(self._settings().stall_timeout / 10, 2 * TICK), 1.0)):
+                    await self._reading_due.wait()
 
     async def keep_probing(self) -> None:
         while True:
@@ -192,6 +196,8 @@ class Engine:
                 probe, self._probe = self._probe, None
         health.listening = True
         if probe.status == 200 and not error:
+            if health.sample is None:  # a quick restart shows only against a reading of this run
+                self._reading_due.set()
             health.saw_work(self.clock.now())
             self.tick()
             return
