@@ -121,6 +121,7 @@ class Watch:
         store: Store,
         trim: Callable[[Object], Object] = lambda obj: obj,
         came_or_went: Callable[[], None] = lambda: None,
+        listed: Callable[[], None] = lambda: None,
     ) -> None:
         self._cluster = cluster
         self._kind = kind
@@ -129,6 +130,7 @@ class Watch:
         self._store = store
         self._trim = trim
         self._came_or_went = came_or_went
+        self._listed = listed
         self.subject = kind.plural + (f" in {namespace}" if namespace else "")
         self.synced = asyncio.Event()
         self.is_served = not kind.optional
@@ -168,6 +170,7 @@ class Watch:
             objects += [self._store.pack(self._trim(identity | item)) for item in page["items"]]
             position = version(page)
         self._store.listed(objects, position)
+        self._listed()
         self._settle(is_served=True)
 
     def _settle(self, *, is_served: bool) -> None:

@@ -35,7 +35,7 @@ class World:
         }
         self.watches = [
             *self._child_watches.values(),
-            Watch(cluster, INFERENCE_SERVICE, namespace, {}, self._roll, _identity),
+            Watch(cluster, INFERENCE_SERVICE, namespace, {}, self._roll, _identity, listed=self._call_roll),
             Watch(cluster, POD, namespace, _OURS, self._pods, _trimmed_pod),
             Watch(cluster, EVENT, namespace, _POD_WARNINGS, self._events, _trimmed_event),
             Watch(cluster, EVENT, namespace, _GROUP_REFUSALS, self._refusals, _trimmed_event),
@@ -81,6 +81,11 @@ class World:
 
     def _is_gone(self, service: Object) -> bool:
         return version(service) <= self._roll.position and not self._roll.home(service["metadata"]["uid"])
+
+    def _call_roll(self) -> None:
+        """A service can have come and gone without ever being on it."""
+        for key in list(self.services):
+            self._roll_changed(key)
 
     def _roll_changed(self, key: Key) -> None:
         if (known := self.services.get(key)) and self._is_gone(known):

@@ -40,8 +40,18 @@ def test_the_api_server_is_killed_and_comes_back(api_server, op, name):
     assert op.fingerprint(name, "deployments") == engines
 
 
-@pytest.mark.parametrize("paused", [False, True], ids=["with children", "with none"])
-def test_a_service_deleted_while_the_watches_were_expired_is_forgotten(op, name, paused):
+@pytest.mark.parametrize(
+    ("paused", "late"),
+    [(False, False), (True, False), (True, True)],
+    ids=["with children", "with none", "that only kopf has heard of"],
+)
+def test_a_service_deleted_while_the_watches_were_expired_is_forgotten(op, name, paused, late):
+    if late:
+        op.tap.held.clear()
+        op.tap.holds = lambda call: is_watch(call, "inferenceservices") and "timeoutSeconds" in call.url
+        op.tap.cut()
+        op.tap.is_down = False
+        wait_until(lambda: op.tap.held, "our own watch to be held")
     op.kubectl.apply(manifest({"name": name}, paused=paused))
     wait_until(lambda: op.metric("tandem_service_condition", service=name), "its metrics")
     op.tap.cut()
@@ -57,7 +67,7 @@ def test_a_service_deleted_while_the_watches_were_expired_is_forgotten(op, name,
         return None
 
     op.tap.calls.clear()
-    op.tap.answer, op.tap.is_down = compacted, False
+    op.tap.answer, op.tap.holds, op.tap.is_down = compacted, lambda call: False, False
 
     wait_until(lambda: not op.metric("tandem_service_condition", service=name), "its metrics to go")
     op.catch_up()
