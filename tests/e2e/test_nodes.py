@@ -86,6 +86,7 @@ def test_groups_start_one_at_a_time_with_derived_gpus_and_one_that_does_not_fit_
         return namespace.items("statefulsets", "tandem.dev/service=big")
 
     decode = {"replicas": 3, "parallelism": {"tensor": 2, "pipeline": 2, "nodes": 2}}
+    decode["resources"] = {"requests": {"memory": "64Mi"}}  # so that GPUs run out before the node's memory
     with fake_gpus(namespace, 6) as gpus:
         namespace.apply(specs.simulated("big", prefill=None, gpu=gpus.spec, decode=decode))
         namespace.wait_condition("big", "Available")
