@@ -10,9 +10,7 @@ BIN := .venv/bin
 VENV := .venv/.installed
 PYTEST := $(BIN)/pytest $(PYTEST_ARGS)
 # What the image holds: the package with its data plane compiled. COMPILED=0 runs the sources instead.
-ifneq ($(COMPILED),0)
 AS_SHIPPED := PYTHONPATH="$$($(BIN)/python -m sandbox.install.native)" && export PYTHONPATH &&
-endif
 
 # The tests start Python hundreds of times. With no bytecode, each start would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE

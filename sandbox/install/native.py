@@ -18,7 +18,9 @@ _NATIVE = CHECKOUT / "native"
 
 
 def library() -> Path:
-    """The directory that holds `tandem`, laid out as the wheel does."""
+    """The directory that holds `tandem`, laid out as the wheel does. With COMPILED=0, the sources."""
+    if os.environ.get("COMPILED") == "0" or platform.system() != "Linux":
+        return _PACKAGE.parent
     parts = {"": _PACKAGE, "templates": CHECKOUT / "templates", "crds": CHECKOUT / "crds"}
     extensions = _extensions()
 
@@ -60,4 +62,4 @@ def _digest(sources: Iterable[Path]) -> str:
 
 
 if __name__ == "__main__":
-    print(library() if platform.system() == "Linux" else _PACKAGE.parent)
+    print(library())
