@@ -43,6 +43,7 @@ def _tandem(rig: Rig, engines: Engines) -> Front:
     keys.write_text(f"{API_KEY}\n")
     upstreams = [*engines.prefill, *engines.decode]
     members = [free_port() for _ in upstreams] if engines.sidecars else upstreams
+    env = {"PYTHONPATH": str(native.library())}
 
     def start(command: str, port: int, *flags: object) -> int:
         return rig.start(
@@ -50,7 +51,7 @@ def _tandem(rig: Rig, engines: Engines) -> Front:
             *(programs.runtime(), "-m", "tandem", command, "--listen", f"{HOST}:{port}"),
             *("--members", ",".join(_addresses(members)), "--service-uid", SERVICE),
             *("--pod", f"{command}-{port}", "--settings", settings, "--api-keys", keys, *flags),
-            env={"PYTHONPATH": str(native.library())},
+            env=env,
         )
 
     sidecars = []

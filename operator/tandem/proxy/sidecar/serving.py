@@ -11,7 +11,7 @@ from typing import Any, Final
 import msgspec
 
 from tandem.engines import wire
-from tandem.engines.fields import TRUE, Fields, without
+from tandem.engines.fields import Fields, is_true, without
 from tandem.engines.handoffs import Concurrent, SlotFiles, TwoStep
 from tandem.engines.wire import TRANSFER_FIELDS, Restreaming, Route
 from tandem.proxy import events, prefiller
@@ -134,7 +134,7 @@ class Serving(Proxy):
                 for name in _FOR_PREFILL:
                     if name in exchange.headers:
                         to_prefill += name + b": " + exchange.headers[name] + b"\r\n"
-                request = Request(exchange.path, fields, to_prefill, headers, fields.get("stream") == TRUE)
+                request = Request(exchange.path, fields, to_prefill, headers, is_true(fields, "stream"))
                 if admission.turns:
                     async with admission.turns:
                         self._check_open(queued=True)
