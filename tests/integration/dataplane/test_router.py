@@ -49,6 +49,18 @@ def test_one_hot_prompt_cannot_swamp_a_pod(rig, policy, most):
     assert max(pod.state()["inflight"] for pod in pods) <= most
 
 
+def test_a_pod_whose_kv_is_nearly_full_is_spared_a_prompt_that_would_have_to_wait(rig):
+    small = ("--block-size", "16", "--num-gpu-blocks-override", "128")
+    pods, router = [rig.pod(engine_flags=small, token_seconds=0.2) for _ in range(2)], rig.router()
+    rig.start()
+    first, second = ([SYSTEM, {"role": "user", "content": word * 1500}] for word in ("one ", "two "))
+    with router.stream({"messages": first, "max_tokens": 60000}, CHAT):
+        until(lambda: max(view["state"]["kvUsage"] for view in router.state()["members"]) > 0.8)
+        [idle] = [pod for pod in pods if not pod.state()["inflight"]]
+        ask(router, second)
+    assert len(idle.engine.requests(CHAT)) == 1
+
+
 def test_a_pod_that_dies_before_the_first_byte_costs_no_request(rig, background):
     rig.configure(policy="leastLoad")
     doomed, _, router = rig.pod(), rig.pod(), rig.router()

@@ -115,6 +115,24 @@ def test_one_hot_prompt_stays_under_the_load_cap():
     assert max(each.load for each in members) <= 100 * 1.25 + 4
 
 
+@pytest.mark.parametrize(
+    ("turns", "own", "others", "stays"),
+    [
+        (["new"], 0.7, 0.0, True),
+        (["new"], 0.9, 0.0, False),
+        (["new"], 0.9, 0.9, True),
+        (["old", "answer", "more"], 0.9, 0.0, True),
+    ],
+)
+def test_a_member_short_of_kv_keeps_its_conversations_and_leaves_new_ones_to_those_with_room(
+    turns, own, others, stays
+):
+    members, placement = [member(n, kv_usage=others) for n in range(8)], Placement()
+    home = place(placement, members, prompt(messages=chat("old")))
+    home.load, home.state = 2, MemberState(boot=home.state.boot, phase="ready", kv_usage=own)
+    assert (place(placement, members, prompt(messages=chat(*turns))) is home) is stays
+
+
 def test_the_index_is_bounded_and_keeps_what_is_in_use():
     index, kept, chance = PrefixIndex(generation=500), prompt(prompt=TEXT), random.Random(1)
     for number in range(5000):

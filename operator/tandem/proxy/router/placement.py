@@ -13,6 +13,7 @@ LOAD_FACTOR: Final = 1.25
 _SLACK: Final = 4
 _CONVERSATION_SLACK: Final = 10
 _LIGHT_LOAD: Final = 14  # requests: a batch this small slows nobody, whatever the others carry
+_FULL_KV: Final = 0.8  # a few long prompts reach this, and the next would wait for blocks
 _USUAL_WEIGHT: Final = 3
 _LEAST_MATCH: Final = 256  # bytes
 _MASK: Final = (1 << 30) - 1
@@ -67,15 +68,25 @@ class Placement:
                     best = member
             if best is None:
                 continue
-            if best.load < candidates.light_load:
+            if prompt.first_turn_end <= end < prompt.size:
+                light_load, slack = candidates.light_load, candidates.conversation_slack
+            elif _is_crowded(best, members):
+                light_load, slack = 0, 0
+            else:
+                light_load, slack = candidates.light_load, candidates.slack
+            if best.load < light_load:
                 return best
-            continued = prompt.first_turn_end <= end < prompt.size
-            excess = best.load - unit * (candidates.conversation_slack if continued else candidates.slack)
+            excess = best.load - unit * slack
             if excess > 0 and fair < 0:
                 fair = LOAD_FACTOR * sum([member.load for member in members]) / len(members)
             if excess <= 0 or excess <= fair:
                 return best
         return _rendezvous(members, prompt.root if prompt.root_end >= _LEAST_MATCH else prompt.first_turn)
+
+
+def _is_crowded(member: Member, members: list[Member]) -> bool:
+    """Short of KV while another has plenty. Where all are short, moving a prompt would only lose its hit."""
+    return member.state.kv_usage >= _FULL_KV and any(m.state.kv_usage < _FULL_KV / 2 for m in members)
 
 
 def _rendezvous(members: list[Member], mark: int) -> Member:
