@@ -15,14 +15,14 @@ from pathlib import Path
 from bench import install, report
 from bench.cost import Turns
 from bench.rig import Rig, allow_many_files
-from bench.table import EVERYONE, ROWS, TRIALS, Results, judge, trials_for
+from bench.table import EVERYONE, ROWS, TRIALS, Results, Run, judge, trials_for
 from sandbox.process import CHECKOUT, SandboxError, say
 
 
 def _arguments() -> argparse.Namespace:
     cli = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     cli.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)} (default: all)")
-    cli.add_argument("--rounds", type=int, help="default: 5, and 3 for chats")
+    cli.add_argument("--rounds", type=int, help="default: 5, and 3 for chats and llamacpp")
     cli.add_argument(
         "--quick", action="store_true", help="one round at a fifth of the load, to see that it runs"
     )
@@ -38,11 +38,11 @@ def _arguments() -> argparse.Namespace:
     return args
 
 
-def _round(name: str, contender: str, logs: Path, share: float) -> Turns:
+def _round(run: Run, contender: str, logs: Path, share: float) -> Turns:
     shutil.rmtree(logs, ignore_errors=True)
     try:
         with Rig(logs) as rig:
-            outcome = TRIALS[name].run(rig, contender, share)
+            outcome = run(rig, contender, share)
             return outcome if isinstance(outcome, dict) else (yield from outcome)
     except (SandboxError, OSError) as error:
         say(str(error))
@@ -58,7 +58,7 @@ def _measure(name: str, args: argparse.Namespace, results: Results) -> None:
             waiting: deque[tuple[str, Turns]] = deque()
             for contender in random.Random(f"{name} {number}").sample(contenders, len(contenders)):
                 logs = args.out.resolve() / "logs" / f"{name}-{contender}-{number}"
-                turns = _round(name, contender, logs, 0.2 if args.quick else 1.0)
+                turns = _round(trial.for_round(number), contender, logs, 0.2 if args.quick else 1.0)
                 waiting.append((contender, stack.enter_context(closing(turns))))
             # A machine's speed drifts within seconds. By taking turns, all contenders meet the same drift.
             while waiting:

@@ -65,12 +65,13 @@ class Answer:
 class Chats:
     start_engines: Callable[[Rig], Engines]
     workload: Workload
+    seed: int = 1
 
     def __call__(self, rig: Rig, contender: str, share: float) -> Figures:
         engines = self.start_engines(rig)
         for port in engines.decode:
             rig.wait(port, "/health")
-        front, chats = START[contender](rig, engines), self.workload.draw(share)
+        front, chats = START[contender](rig, engines), self.workload.draw(share, self.seed)
         answers = uvloop.run(_hold_all(chats, front.ports))
         if len(answers) < 2:
             raise SandboxError(f"the chats got no answers; the logs are in {rig.directory}")

@@ -16,13 +16,17 @@ EVERYONE = (TANDEM, *RUST, HAPROXY)
 ROUTERS = (TANDEM, *RUST)
 
 Results = dict[str, dict[str, list[Figures]]]  # by trial and contender, one entry for each round
+Run = Callable[[Rig, str, float], Figures | Turns]
 
 
 @dataclass(frozen=True)
 class Trial:
-    run: Callable[[Rig, str, float], Figures | Turns]
+    run: Run | Sequence[Run]  # several: one for each round
     contenders: Sequence[str] = EVERYONE
     rounds: int = 5
+
+    def for_round(self, number: int) -> Run:
+        return self.run if callable(self.run) else self.run[(number - 1) % len(self.run)]
 
 
 _BUSY_CHATS = Workload(
@@ -59,6 +63,8 @@ TRIALS = {
     "streams-20-members": Trial(Streams(200, rate=50, seconds=5, members=20), [TANDEM]),
     "streams-200-members": Trial(Streams(200, rate=50, seconds=5, members=200), [TANDEM]),
     "chats": Trial(Chats(chats.simulated, _BUSY_CHATS), rounds=3),
+    # The load cap was tuned on the seed above. Never tune on these.
+    "chats-held-out": Trial([Chats(chats.simulated, _BUSY_CHATS, seed) for seed in range(101, 106)], ROUTERS),
     "chats-llamacpp": Trial(Chats(chats.llamacpp, _SMALL_CHATS), [TANDEM, HAPROXY], rounds=3),
 }
 
@@ -102,6 +108,10 @@ ROWS: Mapping[str, Sequence[Line]] = {
     "chats": [
         Line("Chats, simulator: cache hits, %", "chats", "hit_percent", 1.0, higher_is_better=True),
         Line("Chats, simulator: mean first token, ms", "chats", "first_token_ms", 0.5, "round robin"),
+    ],
+    "held-out": [
+        Line("Held-out chats: cache hits, %", "chats-held-out", "hit_percent", 1.0, higher_is_better=True),
+        Line("Held-out chats: mean first token, ms", "chats-held-out", "first_token_ms"),
     ],
     "llamacpp": [
         Line(

@@ -62,3 +62,9 @@ def test_bodies_have_the_stated_size_and_never_repeat(size):
 def test_every_contender_gets_the_same_chats():
     workload = TRIALS["chats"].run.workload
     assert workload.draw() == workload.draw() != workload.draw(seed=2)
+
+
+def test_each_held_out_round_has_a_seed_of_its_own_that_tuning_does_not_see():
+    trial = TRIALS["chats-held-out"]
+    seeds = {trial.for_round(number).seed for number in range(1, trial.rounds + 1)}
+    assert len(seeds - {TRIALS["chats"].for_round(1).seed}) == trial.rounds
