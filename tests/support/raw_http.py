@@ -9,8 +9,9 @@ import threading
 from dataclasses import dataclass
 
 import h11
+import httpx
 
-from tests.support.dataplane import PATIENCE
+from tests.support.dataplane import PATIENCE, http
 
 EVENTS = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 
@@ -140,3 +141,22 @@ class ScriptedEngine(socketserver.ThreadingTCPServer):
                 self.requests.append(request)
                 if self.script(request, connection):
                     return
+
+
+def failing_on(rig, pod, word):
+    """Comes between a sidecar and its engine. A request with the word gets a 500 that quotes it."""
+    front = rig.enter_context(ScriptedEngine())
+    pod.argv[pod.argv.index("--upstream") + 1] = front.address
+
+    def script(request, connection):
+        if word in request.body:
+            return connection.sendall(whole(b"cannot do " + request.body, b"500 Oops"))
+        url, headers = pod.engine.url + request.start.target.decode(), {"content-type": "application/json"}
+        try:
+            answer = http.post(url, content=request.body, headers=headers)
+        except httpx.TransportError:  # the engine is not up yet
+            return True
+        return connection.sendall(whole(answer.content, b"%d " % answer.status_code))
+
+    front.script = script
+    return front

@@ -95,6 +95,23 @@ def test_a_request_that_fails_engines_meets_two_at_most_and_the_client_hears_the
     assert sum(len(engine.requests) for engine in engines) == 2
 
 
+def test_a_request_that_has_failed_one_engine_meets_no_third_if_the_seconds_pod_goes_with_it(rig):
+    engines = [rig.enter_context(ScriptedEngine()) for _ in range(3)]
+
+    def met():
+        return sum(len(engine.requests) for engine in engines)
+
+    def script(sidecar):
+        return lambda _, peer: sidecar.kill() if met() == 2 else peer.sendall(whole(b"", b"500 Oops"))
+
+    for engine in engines:
+        engine.script = script(rig.sidecar(engine.address))
+    router = rig.router()
+    rig.start()
+    answer = router.post({"prompt": "poison"})
+    assert (met(), answer.status_code) == (2, 502)
+
+
 def test_with_no_engine_the_answer_is_503_with_retry_after(rig):
     rig.pod(load_seconds=3600)
     router = rig.router()

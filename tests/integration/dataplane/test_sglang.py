@@ -2,11 +2,13 @@
 
 import time
 
+import openai
 import pytest
 
 from tests.support.dataplane import Rig, http, until
 from tests.support.gpu_engines import sglang
-from tests.support.simulator import expected_text
+from tests.support.raw_http import failing_on
+from tests.support.simulator import MODEL, expected_text
 
 PROMPT = "the quick brown fox jumps over the lazy dog"
 MESSAGES = [{"role": "user", "content": PROMPT}]
@@ -128,6 +130,16 @@ def test_with_prefill_frozen_requests_fail_at_once_and_only_prefill_is_restarted
     until(lambda: not prefill.marked)
     rig.settle()
     router.complete(PROMPT)
+
+
+def test_a_request_that_has_failed_two_prefills_is_retried_by_neither_router_nor_client(rig):
+    fronts = [failing_on(rig, sglang(rig, "prefill"), b"poison") for _ in range(2)]
+    _, _, router = sglang(rig, "decode"), sglang(rig, "decode"), rig.router()
+    rig.start()
+    client = rig.enter_context(openai.OpenAI(base_url=f"{router.url}/v1", api_key="none"))
+    with pytest.raises(openai.InternalServerError, match="prefill answered 500: cannot do"):
+        client.completions.create(model=MODEL, prompt="poison")
+    assert [sum(b"poison" in request.body for request in front.requests) for front in fronts] == [1, 1]
 
 
 def test_a_draining_prefill_stays_for_the_rooms_that_are_open(rig, background):

@@ -173,6 +173,14 @@ def test_a_new_pair_waits_for_its_proof_unless_that_would_swamp_the_rest():
     assert Table([prefill, first]).decode.members == [first]
 
 
+def test_after_an_engines_fault_only_attempts_that_reached_no_engine_are_free():
+    allows, fault = retry.Budget().allows, retry.ENGINE_FAULT
+    assert allows([retry.CLOSED, fault])
+    assert allows([fault, retry.UNAVAILABLE, retry.FULL])
+    assert not allows([fault, retry.FULL, retry.CLOSED])
+    assert not allows([fault, fault])
+
+
 def test_the_budget_bounds_retries_that_repeat_work_and_no_others():
     budget = retry.Budget()
     assert sum(budget.allows([retry.CLOSED]) for _ in range(5000)) == retry.Budget.BURST

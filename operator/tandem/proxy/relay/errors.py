@@ -3,6 +3,7 @@
 import msgspec
 
 REFUSAL_HEADER = b"x-tandem-refusal"
+RETRY_HEADER = b"x-should-retry"  # OpenAI's client obeys it, and so does the router
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 

@@ -14,7 +14,7 @@ from tandem.proxy.clock import TICK
 from tandem.proxy.members import Member, Members
 from tandem.proxy.metrics import StreamTimer
 from tandem.proxy.proxy import NOT_FORWARDED, PREFILLER_HEADER, PREFIX_HEADER, Options, Proxy, read_json
-from tandem.proxy.relay.errors import REFUSAL_HEADER, Cause, Failure, Refusal
+from tandem.proxy.relay.errors import REFUSAL_HEADER, RETRY_HEADER, Cause, Failure, Refusal
 from tandem.proxy.relay.exchange import Exchange
 from tandem.proxy.relay.headers import crossing
 from tandem.proxy.router import retry
@@ -168,7 +168,9 @@ class Router(Proxy):
                         return False
                     raise Refusal(502, "member_failed", f"No engine answered: {failure}.") from None
                 if call.status >= 400 and (
-                    reason := retry.reason_for_answer(call.status, call.headers.get(REFUSAL_HEADER))
+                    reason := retry.reason_for_answer(
+                        call.status, call.headers.get(REFUSAL_HEADER), call.headers.get(RETRY_HEADER)
+                    )
                 ):
                     self._note(member, reason, tried, reasons)
                     final = reason in (retry.FULL, retry.ENGINE_FAULT)  # worth more to the client than a wait

@@ -24,8 +24,10 @@ _BY_REFUSAL = {
 }
 
 
-def reason_for_answer(status: int, refusal: bytes | None) -> str | None:
+def reason_for_answer(status: int, refusal: bytes | None, should_retry: bytes | None = None) -> str | None:
     """None if the answer is the client's to have."""
+    if should_retry == b"false":
+        return None
     if refusal in _BY_REFUSAL:
         return _BY_REFUSAL[refusal]
     # 501 is how llama.cpp says that a route is switched off, and every member would say it.
@@ -53,11 +55,11 @@ class Budget:
 
     def allows(self, reasons: list[str]) -> bool:
         """`reasons` has one entry for each failed attempt of a request. Spends the credit that it grants."""
-        # The request itself may be what stalls engines, so it gets to meet two at most.
-        if len(reasons) >= MOST_ATTEMPTS or reasons.count(ENGINE_FAULT) > 1:
+        if len(reasons) >= MOST_ATTEMPTS:
             return False
         if reasons[-1] in (CLOSED, ENGINE_FAULT):
-            if self._credit < 1:
+            # The request itself may be what stalls engines, so after one it gets to meet only one more.
+            if ENGINE_FAULT in reasons[:-1] or self._credit < 1:
                 return False
             self._credit -= 1
         return True

@@ -12,7 +12,7 @@ from tandem.engines.fields import Fields
 from tandem.engines.handoffs import Handoff
 from tandem.proxy.members import Member, Members
 from tandem.proxy.relay.client import Call
-from tandem.proxy.relay.errors import REFUSAL_HEADER, Cause, Failure, Refusal
+from tandem.proxy.relay.errors import REFUSAL_HEADER, RETRY_HEADER, Cause, Failure, Refusal
 from tandem.proxy.sidecar.engine import Engine, quote
 from tandem.proxy.sidecar.pairs import Pairs
 from tandem.proxy.sidecar.slots import Seat
@@ -111,7 +111,7 @@ class Handoffs(ABC, Generic[Kind]):
 
         In that case the second value is the prefill to blame, if the request then turns out to be sound.
         """
-        outcome, prefill, detail, failures = NO_PREFILL, None, "", 0
+        outcome, prefill, detail, failures, harmed = NO_PREFILL, None, "", 0, 0
         try:
             if not self.protocol.carries(request.path, request.fields):
                 outcome = NOT_CARRIED
@@ -130,6 +130,7 @@ class Handoffs(ABC, Generic[Kind]):
                     # What broke one engine must not break them all: a second only if there is no other way.
                     if outcome != PREFILL_REFUSED:
                         detail, failures = str(miss), failures + 1
+                        harmed += outcome == PREFILL_FAILED
                         if failures > self.needs_prefill:
                             break
                 else:
@@ -141,7 +142,9 @@ class Handoffs(ABC, Generic[Kind]):
                         outcome, self.used[prefill.boot] = TRANSFERRED, prefill
                     return call, None
             if self.needs_prefill and failures:
-                raise Refusal(502, "handoff_failed", f"The hand-off failed: {detail}.")
+                # Another decode pod would only take it to two more.
+                final = b"%b: false\r\n" % RETRY_HEADER if harmed > 1 else b""
+                raise Refusal(502, "handoff_failed", f"The hand-off failed: {detail}.", final)
             if self.needs_prefill:
                 raise Refusal(
                     503, "no_prefill", "No prefill engine can take it, and decode cannot serve alone."
