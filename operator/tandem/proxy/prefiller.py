@@ -40,7 +40,7 @@ def names_the_pool(host: str, port: int, service: str) -> bool:
 def known(value: bytes, members: Members, kv_key: str) -> list[Member]:
     """What `resolve` would give for a member's exact address, as routers send it. Else nothing."""
     member = members.by_address.get(value.decode("latin-1"))
-    return [member] if member and member.state.role == "prefill" and member.state.kv_key == kv_key else []
+    return [member] if member and _is_partner(member, kv_key) else []
 
 
 async def resolve(value: bytes, members: Members, service: str, kv_key: str | None) -> list[Member]:
@@ -57,6 +57,10 @@ async def resolve(value: bytes, members: Members, service: str, kv_key: str | No
     return named
 
 
+def _is_partner(member: Member, kv_key: str | None) -> bool:
+    return member.state.role == "prefill" and (kv_key is None or member.state.kv_key == kv_key)
+
+
 def _lookup(value: bytes, members: Members, service: str, kv_key: str | None) -> list[Member] | None:
     targets = value.split(b",")
     if len(targets) > _MOST_TARGETS:
@@ -68,7 +72,7 @@ def _lookup(value: bytes, members: Members, service: str, kv_key: str | None) ->
             if names_the_pool(*parsed, service):
                 continue
             member = members.find(*parsed)
-        if member is None or member.state.role != "prefill" or kv_key not in (None, member.state.kv_key):
+        if member is None or not _is_partner(member, kv_key):
             return None
         named.append(member)
     return named

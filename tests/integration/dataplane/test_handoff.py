@@ -7,6 +7,7 @@ import time
 import pytest
 
 from tests.support.dataplane import Rig, events_of, http, text_of, until
+from tests.support.raw_http import failing_on
 from tests.support.simulator import expected_text, tokenize
 
 PROMPT = "the quick brown fox jumps over the lazy dog " * 12
@@ -247,6 +248,18 @@ def test_a_failed_pull_is_recomputed_on_every_route(rig, path, body, stream):
     assert answer.status_code == 200
     assert '"error":{' not in answer.text.replace(" ", "")
     assert decode.handoffs("pull_failed") == 1
+
+
+@pytest.mark.parametrize(("side", "outcome"), [("prefill", "prefill_failed"), ("decode", "pull_failed")])
+def test_a_failed_handoff_is_logged_by_request_id_and_without_the_prompt_that_an_engine_quotes(
+    rig, side, outcome
+):
+    pods = {role: rig.pod(role) for role in ("prefill", "decode")}
+    failing_on(rig, pods[side], b"confidential")
+    rig.start()
+    pods["decode"].post({"prompt": "confidential"}, headers=ANY_PREFILL | {"x-request-id": "mine-1"})
+    assert not [role for role, pod in pods.items() if "confidential" in pod.log()]
+    assert f"request mine-1 has no hand-off from prefill-0 ({outcome})" in pods["decode"].log()
 
 
 def test_a_restarted_prefill_is_proven_again(rig):

@@ -138,7 +138,7 @@ def test_a_request_that_has_failed_two_prefills_is_retried_by_neither_router_nor
     rig.start()
     client = rig.enter_context(openai.OpenAI(base_url=f"{router.url}/v1", api_key="none"))
     with pytest.raises(openai.InternalServerError, match="prefill answered 500: cannot do"):
-        client.completions.create(model=MODEL, prompt="poison")
+        client.chat.completions.create(model=MODEL, messages=[{"role": "user", "content": "poison"}])
     assert [sum(b"poison" in request.body for request in front.requests) for front in fronts] == [1, 1]
 
 

@@ -15,7 +15,6 @@ from tandem.engines.wire import Sample
 from tandem.proxy.members import Member
 from tandem.proxy.relay.client import Call
 from tandem.proxy.relay.errors import Cause, Failure
-from tandem.proxy.sidecar.engine import quote
 from tandem.proxy.sidecar.handoff import (
     PULL_FAILED,
     REJECTED,
@@ -90,7 +89,7 @@ class ConcurrentHandoffs(Handoffs[Concurrent]):
         sending.add_done_callback(lambda _: self._legs.pop(leg))
         try:
             if fault := await self.engine.answer(call):
-                raise Miss(PULL_FAILED, f"decode did not get the KV: {quote(fault)}")
+                raise Miss(PULL_FAILED, "decode did not get the KV", fault)
         except BaseException as error:
             call.close()
             sending.cancel()

@@ -41,13 +41,15 @@ _MOST_PREFILLS: Final = 3
 class Miss(Exception):
     """This hand-off will not work. The request may still be served."""
 
-    def __init__(self, outcome: str, detail: str) -> None:
-        super().__init__(detail)
+    def __init__(self, outcome: str, detail: str, words: bytes = b"") -> None:
+        super().__init__(f"{detail}: {quote(words)}" if words else detail)
         self.outcome = outcome
+        self.loggable = detail  # the engine's own `words` may quote the prompt
 
 
 @dataclass(slots=True)
 class Request:
+    id: bytes
     path: bytes
     fields: Fields
     to_prefill: bytes  # header lines
@@ -124,7 +126,8 @@ class Handoffs(ABC, Generic[Kind]):
                     call = await self.attempt(request, member)
                 except Miss as miss:
                     outcome = miss.outcome
-                    log.info("no hand-off from %s (%s): %s", prefill.pod or member.address, outcome, miss)
+                    about = request.id.decode(), prefill.pod or member.address, outcome, miss.loggable
+                    log.info("request %s has no hand-off from %s (%s): %s", *about)
                     if outcome == NO_PARAMETERS or (outcome == PULL_FAILED and self.needs_prefill):
                         self.pairs.doubt(prefill, self.clock.now())
                     # What broke one engine must not break them all: a second only if there is no other way.
@@ -180,7 +183,7 @@ class Handoffs(ABC, Generic[Kind]):
         with await self.attempt(request, member) as call:
             if call.status != 200:
                 side = "prefill" if call.pool is member.pool else "decode"
-                raise Miss(REJECTED, f"{side} answered {call.status}: {quote(call.body)}")
+                raise Miss(REJECTED, f"{side} answered {call.status}", call.body)
             if call.pool is member.pool:
                 raise Miss(ENDED_ON_PREFILL, "prefill ended the request by itself")
             return call.body
@@ -196,8 +199,7 @@ def turned_down(call: Call) -> Miss:
     """For an answer of prefill's other than 200."""
     refused = call.headers.get(REFUSAL_HEADER) and call.status != 502
     outcome = PREFILL_REFUSED if refused else PREFILL_FAILED if call.status >= 500 else REJECTED
-    words = f": {quote(call.body)}" if outcome != REJECTED else ""  # an engine's 4xx may quote the prompt
-    return Miss(outcome, f"prefill answered {call.status}{words}")
+    return Miss(outcome, f"prefill answered {call.status}", call.body)
 
 
 def _queue(member: Member) -> tuple[int, int]:

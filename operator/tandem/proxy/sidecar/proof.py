@@ -80,8 +80,9 @@ class Prover:
         sample = await self.engine.read()
         tokens = await self._length(sample.block_size if sample else 0)
         path, fields = self.handoffs.protocol.proof(random.choices(_COMMON_TOKENS, k=tokens))
-        headers = b"%bx-request-id: tandem-proof-%016x\r\n" % (JSON, random.getrandbits(64))
-        request = Request(path, fields, headers + self._credentials(), headers, prompt=True)
+        request_id = b"tandem-proof-%016x" % random.getrandbits(64)
+        headers = b"%bx-request-id: %b\r\n" % (JSON, request_id)
+        request = Request(request_id, path, fields, headers + self._credentials(), headers, prompt=True)
         return await self.handoffs.trial(pair, request, member, tokens)
 
     async def _length(self, block_size: int) -> int:

@@ -134,7 +134,8 @@ class Serving(Proxy):
                 for name in _FOR_PREFILL:
                     if name in exchange.headers:
                         to_prefill += name + b": " + exchange.headers[name] + b"\r\n"
-                request = Request(exchange.path, fields, to_prefill, headers, is_true(fields, "stream"))
+                stream = is_true(fields, "stream")
+                request = Request(exchange.id, exchange.path, fields, to_prefill, headers, stream)
                 if admission.turns:
                     async with admission.turns:
                         self._check_open(queued=True)

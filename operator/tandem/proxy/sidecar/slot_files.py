@@ -131,11 +131,11 @@ class SlotFileHandoffs(Handoffs[SlotFiles]):
             tokens = await self._fetch(request, member, seat, path)
             answer = await seat.ask(*protocol.restore(await seat.slot(), path.name))
         if protocol.file_tokens(answer) != tokens:
-            raise Miss(PULL_FAILED, f"decode did not restore the slot: {quote(answer)}")
+            raise Miss(PULL_FAILED, "decode did not restore the slot", answer)
         call = await seat.call(request.to_engine, protocol.for_decode(request.fields))
         try:
             if error := await self.engine.answer(call):
-                raise Miss(PULL_FAILED, f"decode failed with the restored slot: {quote(error)}")
+                raise Miss(PULL_FAILED, "decode failed with the restored slot", error)
         except BaseException:
             call.close()
             raise

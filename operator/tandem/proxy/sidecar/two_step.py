@@ -16,7 +16,6 @@ from tandem.proxy.members import Member
 from tandem.proxy.relay.client import Call
 from tandem.proxy.relay.errors import Cause, Failure
 from tandem.proxy.sidecar import pairs, pulls
-from tandem.proxy.sidecar.engine import quote
 from tandem.proxy.sidecar.handoff import (
     EXPIRED,
     NO_PARAMETERS,
@@ -92,9 +91,9 @@ class TwoStepHandoffs(Handoffs[TwoStep]):
         )
         try:
             if fault := await self.engine.answer(call):
-                raise Miss(PULL_FAILED, f"decode failed to pull the KV: {quote(fault)}")
+                raise Miss(PULL_FAILED, "decode failed to pull the KV", fault)
             if call.status == 400 and self.engine.wire.blames_clients:  # prefill found no fault with it
-                raise Miss(PULL_FAILED, f"decode failed to pull the KV: {quote(call.body)}")
+                raise Miss(PULL_FAILED, "decode failed to pull the KV", call.body)
         except BaseException as error:
             call.close()
             if leg.ruling == pulls.STUCK:
