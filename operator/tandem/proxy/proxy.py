@@ -22,7 +22,7 @@ from tandem.proxy.metrics import CONTENT_TYPE, Metrics, StreamTimer
 from tandem.proxy.relay.client import Call
 from tandem.proxy.relay.errors import Failure, Refusal
 from tandem.proxy.relay.exchange import Exchange
-from tandem.proxy.relay.headers import HOP_BY_HOP
+from tandem.proxy.relay.headers import HOP_BY_HOP, announces_body
 from tandem.proxy.relay.server import Limits, Server
 from tandem.state import Settings
 
@@ -162,11 +162,14 @@ class Proxy(ABC):
         offered = exchange.headers.get(b"x-request-id")
         trusted = offered and _REQUEST_ID.fullmatch(offered)
         exchange.id = offered if offered and trusted else b"%032x" % random.getrandbits(128)
-        if exchange.path == _HEALTH:
-            return
-        if self.keys and not self.keys.value.admit(exchange.headers):
+        health = exchange.path == _HEALTH
+        # Bodies share one buffer, which a caller with no key must not be able to fill.
+        open_to_all = health and not announces_body(exchange.headers)
+        if self.keys and not open_to_all and not self.keys.value.admit(exchange.headers):
             message = "Send a valid API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
             raise Refusal(401, "invalid_api_key", message, b"www-authenticate: Bearer\r\n")
+        if health:
+            return
         # A path is matched whole and as written, so no spelling can reach another route of an engine.
         route = self.routes.get(exchange.path) or self._match(exchange.path)
         if route is None:

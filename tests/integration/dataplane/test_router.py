@@ -7,7 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.dataplane import events_of, http, until
-from tests.support.raw_http import ScriptedEngine, whole
+from tests.support.raw_http import Client, ScriptedEngine, whole
 
 SYSTEM = {"role": "system", "content": "You are a careful assistant. " * 40}
 CHAT = "/v1/chat/completions"
@@ -170,6 +170,19 @@ def test_keys_are_checked_at_every_hop_reloaded_live_and_never_logged_or_passed_
     logs = "".join(part.log() for part in (router, decode, prefill))
     seen = str([request.headers for pod in (prefill, decode) for request in pod.engine.requests()])
     assert not [word for word in ("first-key", "second-key", "third-key", "secret") if word in logs + seen]
+
+
+def test_health_needs_no_key_but_gives_a_stranger_no_room_for_a_body(rig):
+    keys = rig.folder / "keys"
+    keys.write_text("key")
+    parts = rig.pod(None, "--api-keys", keys), rig.router("--api-keys", keys)
+    rig.start()
+    for part in parts:
+        for empty in ({}, {"content-length": "0"}):
+            assert http.get(f"{part.url}/health", headers=empty).status_code == 200
+        for framing in (b"content-length: 5\r\n\r\nhello", b"transfer-encoding: chunked\r\n\r\n0\r\n\r\n"):
+            with Client(part.host, part.port) as client:
+                assert client.send(b"GET /health HTTP/1.1\r\nhost: x\r\n" + framing).read().status == 401
 
 
 @pytest.mark.parametrize("offered", ["mine-1", None, 'not "safe"'])

@@ -12,6 +12,10 @@ HOP_BY_HOP: Final = frozenset(
 )
 
 
+def announces_body(headers: Headers) -> bool:
+    return b"transfer-encoding" in headers or int(headers.get(b"content-length", 0)) > 0
+
+
 def lines(headers: Headers) -> bytes:
     return b"".join([b"%b: %b\r\n" % item for item in headers.items()])
 
