@@ -23,7 +23,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo up down test test-unit test-cluster test-nodes test-upgrade test-vllm test-gpu test-image generate test-sglang test-triton test-recipes lint bench bench-operator soak
+.PHONY: help demo up down test test-unit test-cluster test-nodes test-upgrade test-vllm test-gpu test-image generate test-sglang test-triton test-recipes lint bench bench-operator bench-scaling soak
 
 help: ## List the commands
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 18
@@ -92,6 +92,9 @@ bench: $(VENV) ## Tandem beside vllm-router, sglang-router, smg and HAProxy. BEN
 
 bench-operator: $(VENV) ## The operator at 100 and 1,000 services, on a real API server. BENCH_ARGS=--help for choices
 	@exec $(BIN)/python -m bench.operator $(BENCH_ARGS)
+
+bench-scaling: $(VENV) ## Pools that are sized for latency targets, in virtual time. BENCH_ARGS="--traces FOLDER"
+	@exec $(BIN)/python -m bench.scaling $(BENCH_ARGS)
 
 soak: $(VENV) ## Ten minutes of streams while pods are frozen, killed and deleted. NODES=3 loses and drains nodes too
 	@$(AS_SHIPPED) exec $(BIN)/python -m bench.soak --nodes $(NODES) $(SOAK_ARGS)

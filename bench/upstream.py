@@ -183,9 +183,12 @@ class Engine(asyncio.Protocol):
         self._group = self._pacer.next_group()
         self._group.add(self)
 
+    def metrics(self) -> str:
+        return _METRICS.format_map(self._counts)
+
     def _page(self, path: bytes) -> bytes:
         if path == b"/metrics":
-            return _METRICS.format_map(self._counts).encode()
+            return self.metrics().encode()
         if path == b"/counts":
             return msgspec.json.encode(dict(self._counts))
         return self._state if path.startswith(b"/state") else _MODELS

@@ -465,7 +465,7 @@ spec:
                         type: string
                         description: 'What moves the KV blocks. Default: nixl; mooncake on Ascend; slots, its only one, for llama.cpp.'
                       minPromptTokens:
-                        description: 'A prompt with fewer uncached tokens than this is computed on decode. Default: 0.'
+                        description: 'A prompt with fewer uncached tokens than this is computed on decode, and any other on prefill. If it is not stated, routers take whichever is sooner. Default: 0.'
                         maximum: 2147483647
                         minimum: 0
                         type: integer
@@ -1477,6 +1477,20 @@ spec:
                     x-kubernetes-int-or-string: true
                 type: object
                 description: Time-outs that sidecars enforce.
+              targets:
+                properties:
+                  firstToken:
+                    minimum: 0
+                    pattern: ^(0|([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,4})$
+                    x-kubernetes-int-or-string: true
+                    description: From a request's arrival at a router to its first token.
+                  perToken:
+                    minimum: 0
+                    pattern: ^(0|([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,4})$
+                    x-kubernetes-int-or-string: true
+                    description: The mean time between the tokens of an answer.
+                type: object
+                description: What nine streamed requests in ten should meet. `tandem status` says how many do, and autoscaled pools are sized for them.
               rollout:
                 properties:
                   maxSurge:

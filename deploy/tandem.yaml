@@ -942,7 +942,7 @@ spec:
                         pattern: ^(0|([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,4})$
                         x-kubernetes-int-or-string: true
                       minPromptTokens:
-                        description: 'A prompt with fewer uncached tokens than this is computed on decode. Default: 0.'
+                        description: 'A prompt with fewer uncached tokens than this is computed on decode, and any other on prefill. If it is not stated, routers take whichever is sooner. Default: 0.'
                         maximum: 2147483647
                         minimum: 0
                         type: integer
@@ -1517,6 +1517,20 @@ spec:
                     pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                     type: string
                 type: object
+              targets:
+                description: What nine streamed requests in ten should meet. `tandem status` says how many do, and autoscaled pools are sized for them.
+                properties:
+                  firstToken:
+                    description: From a request's arrival at a router to its first token.
+                    minimum: 0
+                    pattern: ^(0|([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,4})$
+                    x-kubernetes-int-or-string: true
+                  perToken:
+                    description: The mean time between the tokens of an answer.
+                    minimum: 0
+                    pattern: ^(0|([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,4})$
+                    x-kubernetes-int-or-string: true
+                type: object
             required:
             - model
             type: object
@@ -1834,6 +1848,7 @@ rules:
   verbs:
   - list
   - watch
+  - patch
 - apiGroups:
   - ''
   resources:

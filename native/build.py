@@ -27,7 +27,7 @@ MODULES = """
     proxy/router/app proxy/router/backend proxy/router/index proxy/router/pipeline proxy/router/scheduler
     proxy/router/backlog proxy/router/dispatch proxy/router/ejection proxy/router/parse proxy/router/request
     proxy/router/summaries proxy/router/table proxy/router/forward proxy/router/journal proxy/router/resume
-    proxy/router/affinity proxy/router/prediction proxy/sidecar/prompt_queue
+    proxy/router/affinity proxy/router/prediction proxy/sidecar/prompt_queue proxy/sidecar/timings
     proxy/sidecar/admission proxy/sidecar/app proxy/sidecar/engine_client proxy/sidecar/pipeline
     proxy/sidecar/request proxy/sidecar/restream proxy/sidecar/multinode/worker
     proxy/sidecar/resume/recorder proxy/sidecar/resume/stages

@@ -32,6 +32,13 @@ class Connection(upstream.Engine):
             loop.call_at(first + number * _SECONDS_BETWEEN_EVENTS, self._write, stream.token)
         loop.call_at(first + seconds, self._write, stream.end)
 
+    def metrics(self) -> str:
+        """With what vLLM says of its cache."""
+        size = f'block_size="{BLOCK_TOKENS}",num_gpu_blocks="{model.BLOCKS}"'
+        own = f'vllm:cache_config_info{{{size},engine="0"}} 1\n'
+        written = f'vllm:prompt_tokens_total{{engine="0"}} {self._engine.written_tokens}\n'
+        return super().metrics().partition("vllm:cache_config_info")[0] + own + written
+
     def token_ids(self, body: bytes) -> bytes:
         return b"[%b0]" % b"".join(b"%d," % block * BLOCK_TOKENS for block in read_blocks(body)[0])
 

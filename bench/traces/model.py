@@ -18,6 +18,9 @@ class Cache:
         self._size = blocks
         self._blocks: OrderedDict[int, None] = OrderedDict()
 
+    def __contains__(self, block: int) -> bool:
+        return block in self._blocks
+
     def take(self, blocks: Sequence[int], tokens: int) -> int:
         """Caches a prompt, and returns how many of its tokens were cached already."""
         hits = next((at for at, block in enumerate(blocks) if block not in self._blocks), len(blocks))
@@ -30,12 +33,14 @@ class Cache:
 
 
 class Engine:
-    def __init__(self, speed: float = TOKENS_PER_SECOND) -> None:
-        self._speed, self._cache, self._free_at = speed, Cache(), 0.0
+    def __init__(self, speed: float = TOKENS_PER_SECOND, blocks: int = BLOCKS) -> None:
+        self._speed, self.cache, self._free_at = speed, Cache(blocks), 0.0
+        self.cache_tokens, self.written_tokens = blocks * BLOCK_TOKENS, 0
 
     def take(self, blocks: Sequence[int], tokens: int, now: float) -> tuple[float, int]:
         """When the first token comes, and how many of the prompt's tokens were cached."""
-        cached = self._cache.take(blocks, tokens)
+        cached = self.cache.take(blocks, tokens)
+        self.written_tokens += tokens - cached
         self._free_at = max(self._free_at, now) + (tokens - cached) / self._speed
         return self._free_at + STEP_SECONDS, cached
 

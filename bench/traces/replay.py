@@ -6,13 +6,15 @@ import random
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
 
 from bench.traces import model
-from bench.traces.trace import Arrival
+from bench.traces.trace import BLOCK_BYTES, Arrival
 from tandem.proxy.pod import Pod
 from tandem.proxy.prompt.hashes import Prompt, read_prompt, read_summary
-from tandem.proxy.router import prediction, scheduler
+from tandem.proxy.router import scheduler
 from tandem.proxy.router.table import Table
 from tandem.proxy.sidecar.prompt_queue import PromptQueue
 from tandem.state import MemberState, Phase, Settings
@@ -29,8 +31,8 @@ class Served(NamedTuple):
 class _Member:
     """An engine and its sidecar."""
 
-    def __init__(self, number: int, speed: float) -> None:
-        self.number, self.engine, self.queue = number, model.Engine(speed), PromptQueue()
+    def __init__(self, number: int, speed: float, blocks: int) -> None:
+        self.number, self.engine, self.queue = number, model.Engine(speed, blocks), PromptQueue()
         self.inflight = 0
         self.summaries: deque[bytes] = deque(maxlen=64)
 
@@ -47,12 +49,25 @@ class _Router:
 
 
 class Replay:
-    """`predicts=False` has sidecars of the first release, so that routers go by counts of requests."""
+    """`predicts=False` has sidecars of the first release, so that routers go by counts of requests.
 
-    def __init__(self, speeds: Sequence[float], *, routers: int = 2, predicts: bool = True, seed: int = 1):
-        members = [_Member(number, speed) for number, speed in enumerate(speeds)]
+    `evictions` is what routers learn of those: nothing, the engines' counters, or each block as it goes.
+    The last is the most that KV events could tell them.
+    """
+
+    def __init__(
+        self,
+        speeds: Sequence[float],
+        *,
+        routers: int = 2,
+        predicts: bool = True,
+        evictions: Literal["unknown", "counted", "exact"] = "counted",
+        blocks: int = model.BLOCKS,
+        seed: int = 1,
+    ) -> None:
+        members = [_Member(number, speed, blocks) for number, speed in enumerate(speeds)]
         self._routers = [_Router(members) for _ in range(routers)]
-        self._predicts, self._random = predicts, random.Random(seed)
+        self._predicts, self._evictions, self._random = predicts, evictions, random.Random(seed)
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order, self._now = itertools.count(), 0.0
         self._served: list[Served] = []
@@ -75,6 +90,9 @@ class Replay:
         member, history = router.members[pod], router.snapshot.decode
         work = member.queue.report(self._now) if self._predicts else None
         state = MemberState(boot=pod.state.boot, phase=Phase.READY, inflight=member.inflight, prompts=work)
+        if self._predicts and self._evictions == "counted":
+            engine = member.engine
+            state = replace(state, cache_tokens=engine.cache_tokens, written_tokens=engine.written_tokens)
         pod.take_report(state, 0, self._now)
         if member.summaries and member.summaries[-1] not in router.known[pod]:
             for summary in member.summaries:
@@ -86,7 +104,10 @@ class Replay:
     def _send(self, arrival: Arrival, prompt: Prompt) -> None:
         router = self._random.choice(self._routers)
         snapshot, now = router.snapshot, self._now
-        snapshot.now, snapshot.decode.speeds = now, prediction.learn_speeds(snapshot.table.decode.pods)
+        snapshot.now = now
+        snapshot.decode.follow(snapshot.table.decode.pods, snapshot.settings)
+        if self._evictions == "exact":
+            _forget_exactly(router, arrival, prompt)
         decision = scheduler.schedule(snapshot, prompt)
         assert decision
         scheduler.record_load(snapshot, decision)
@@ -107,3 +128,12 @@ class Replay:
 
         self._at(first, answer)
         self._at(first + arrival.output_length * model.STEP_SECONDS, end)
+
+
+def _forget_exactly(router: _Router, arrival: Arrival, prompt: Prompt) -> None:
+    caches = {pod.state.boot: member.engine.cache for pod, member in router.members.items()}
+    index, blocks = router.snapshot.decode.index, arrival.hash_ids
+    for prefix, end in zip(prompt.hashes, prompt.ends, strict=True):
+        block = blocks[min(max(end // BLOCK_BYTES - 1, 0), len(blocks) - 1)]
+        index._young[prefix] = tuple(each for each in index.holders(prefix) if block in caches[each.boot])
+        index._old.pop(prefix, None)

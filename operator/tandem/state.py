@@ -9,6 +9,8 @@ from typing import Final, TypeVar
 
 from msgspec import Struct, field, json
 
+from tandem.curves import Point
+
 FORMAT_VERSION: Final = 1
 
 INFERENCE_PORT: Final = 8000
@@ -85,6 +87,21 @@ class PromptWork(Struct, rename="camel", frozen=True):
     timed_seconds: float = 0.0
 
 
+class Timings(Struct, rename="camel", frozen=True, omit_defaults=True):
+    """How long an engine has taken. All but `transfers` is given only where there are latency targets."""
+
+    transfers: tuple[Point, ...] = ()  # by the prompt's tokens: from prefill's answer to the first token
+    prompts: tuple[Point, ...] = ()  # by uncached tokens: until the first token, where nothing was ahead
+    steps: tuple[Point, ...] = ()  # by the requests in the batch: from one token to the next
+    # Sums that fade with time: over the prompts that it has computed, with their wait,
+    first_tokens: float = 0.0
+    first_token_seconds: float = 0.0
+    # and over the later tokens of its streams.
+    tokens: float = 0.0
+    token_seconds: float = 0.0
+    token_batches: float = 0.0
+
+
 class MemberState(Struct, rename="camel", frozen=True):
     """A sidecar's `/state`."""
 
@@ -116,6 +133,9 @@ class MemberState(Struct, rename="camel", frozen=True):
     capabilities: tuple[str, ...] = ()
     model: str = ""  # the name that its engine serves the model under, if the sidecar was told
     prompts: PromptWork | None = None  # None: a sidecar of the first release
+    timings: Timings | None = None  # None: a sidecar that times nothing
+    cache_tokens: int = 0  # what its KV cache holds; 0 where that is not known
+    written_tokens: int = 0  # put in that cache during this run
 
 
 class MemberView(Struct, rename="camel", frozen=True):
@@ -125,6 +145,30 @@ class MemberView(Struct, rename="camel", frozen=True):
     reachable: bool = False
     state: MemberState = field(default_factory=MemberState)
     ejected: str = ""  # why this router sends it nothing but a trial request now and then
+
+
+class Targets(Struct, rename="camel", frozen=True):
+    """Seconds that nine requests in ten should not exceed. 0: there is no such target."""
+
+    first_token: float = 0.0
+    per_token: float = 0.0
+
+
+class Traffic(Struct, rename="camel", frozen=True):
+    """What a router has lately served. Counts and sums fade with time, so they are not whole."""
+
+    targets: Targets = field(default_factory=Targets)  # that it was measured against
+    requests_per_second: float = 0.0
+    prompt_tokens_per_second: float = 0.0  # uncached, by estimate
+    answer_tokens_per_second: float = 0.0  # that those requests will take, by the streams that have ended
+    prompts: tuple[tuple[float, float], ...] = ()  # a number of uncached tokens, and how many had about that
+    streams: float = 0.0  # that have ended, or were refused
+    first_tokens: float = 0.0  # of those, how many got one
+    first_tokens_met: float = 0.0
+    first_token_seconds: float = 0.0
+    answers: float = 0.0  # streams with further tokens
+    per_token_met: float = 0.0
+    per_token_seconds: float = 0.0  # of each answer's mean
 
 
 class RouterState(Struct, rename="camel", frozen=True):
@@ -140,6 +184,7 @@ class RouterState(Struct, rename="camel", frozen=True):
     members: tuple[MemberView, ...] = ()
     keys: KeyCount | None = None  # None: it asks for no key, or is of the first release
     dns_error: str = ""  # why its last look-up of the members failed
+    traffic: Traffic | None = None  # only where there are latency targets
 
 
 class PoolSettings(Struct, rename="camel", frozen=True):
@@ -171,6 +216,9 @@ class Settings(Struct, rename="camel", frozen=True):
     extra_routes: tuple[str, ...] = ()  # each is "METHOD /path"
     resume: bool = True  # a stream that loses its pod goes on from another
     leaving: tuple[str, ...] = ()  # decode pods whose node is going, so their streams are moved at once
+    always_hand_off: bool = False  # `min_prompt_tokens` is stated as 0, so no prompt is weighed
+    external_cache: bool = False  # a KV connector keeps what engines evict
+    targets: Targets | None = None
 
 
 def decode_can_serve(needs_prefill: bool, *, has_prefill: bool) -> bool:

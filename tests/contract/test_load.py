@@ -1,5 +1,6 @@
 """What the metrics show of a busy engine and of a frozen one."""
 
+import itertools
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -7,6 +8,7 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
+from tandem.engines.vllm.wire import read_metrics
 from tests.contract.engines import BLOCK_SIZE, MAX_SEQUENCES, MODEL, eventually
 from tests.contract.protocol import COMPLETIONS, ROUTES, endless, events, hand_over, kinds, request, story
 
@@ -63,6 +65,28 @@ def test_a_long_prefill_moves_kv_use_and_no_token_counter(decode):
         assert answer.result().status_code == 200
     assert now[0] - tokens == 5 * BLOCK_SIZE + 1
     assert len(usage - {0}) > 1
+
+
+def test_the_counters_tell_when_a_prompt_has_been_evicted(decode):
+    """Routers forget a prompt once as many tokens have been written as the cache holds."""
+
+    def read():
+        return read_metrics(decode.http.get("/metrics").content)
+
+    def send(first, blocks):
+        """Returns the tokens that it wrote."""
+        before, prompt = read(), list(range(first, first + blocks * BLOCK_SIZE + 1))
+        assert decode.post(COMPLETIONS, {"prompt": prompt, "max_tokens": 1}).status_code == 200
+        eventually(lambda: read().progress == before.progress + len(prompt) + 1)
+        return read().written_tokens - before.written_tokens
+
+    assert (send(7000, 2), send(7000, 2)) == (2 * BLOCK_SIZE + 2, 2)
+    began = read()
+    assert began.cache_tokens
+    firsts = itertools.count(8000)
+    while read().written_tokens - began.written_tokens < began.cache_tokens:
+        send(next(firsts), 5)
+    assert send(7000, 2) == 2 * BLOCK_SIZE + 2
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -2,13 +2,16 @@
 
 import json
 
+from msgspec.structs import replace
+
 from tandem.proxy.pod import Pod
 from tandem.proxy.prompt.hashes import read_prompt
 from tandem.proxy.router.scheduler import History, Snapshot, record_load, record_prompt, schedule
 from tandem.proxy.router.table import Table
-from tandem.state import MemberState, Pair, Settings
+from tandem.state import MemberState, Pair, PromptWork, Settings
 
 TEXT = "lorem ipsum " * 400
+SPEED = 1000
 
 
 def member(number, **state):
@@ -50,3 +53,21 @@ def paired(prefills=1, decodes=1, **state):
     return [member(n, role="prefill") for n in range(prefills)], [
         member(10 + n, pairs=pairs, **state) for n in range(decodes)
     ]
+
+
+def text(tokens, name="a"):
+    return prompt(prompt=f"{name:>3} " * tokens)
+
+
+def report(pod, queued=0, speed=SPEED, now=0.0, **state):
+    pod.take_report(replace(pod.state, prompts=PromptWork(queued, 100.0 * speed, 100.0), **state), 0, now)
+
+
+def timed(pods, **settings):
+    for pod in pods:
+        if not pod.state.prompts:
+            report(pod)
+    snapshot = snapshot_of(pods, **settings)
+    snapshot.decode.follow(snapshot.table.decode.pods, snapshot.settings)
+    snapshot.prefill.follow(snapshot.table.prefill, snapshot.settings)
+    return snapshot

@@ -31,9 +31,10 @@
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [get, list, watch, create, patch, delete]
+  # The patch is an annotation that says which pod goes first when a pool shrinks.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch]
+    verbs: [list, watch, patch]
   # Only the kubelet's Events say that a pod waits for a missing Secret volume.
   - apiGroups: [""]
     resources: [events]

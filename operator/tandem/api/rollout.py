@@ -1,4 +1,4 @@
-"""How pools change their revision and their size."""
+"""How pools change their revision and their size, and the latency that they are sized for."""
 
 from typing import Annotated
 
@@ -30,6 +30,13 @@ class Rollout(Budget):
     but 15 minutes while a node autoscaler says that a node is coming."""
     auto_rollback: bool = True
     """After a failure, return both pools to their last good revisions."""
+
+
+class Targets(Model):
+    first_token: Duration | None = None
+    """From a request's arrival at a router to its first token."""
+    per_token: Duration | None = None
+    """The mean time between the tokens of an answer."""
 
 
 class Autoscale(Model):

@@ -10,6 +10,7 @@ from tandem.api.rollout import Budget
 from tandem.api.sources import Source
 from tandem.api.spec import Gpu, Pool, Spec, Transfer, Vendor
 from tandem.api.topology import Offload
+from tandem.state import Targets
 from tandem.units import amount, seconds
 
 DEFAULT_VENDOR: Final[Vendor] = "nvidia"
@@ -142,6 +143,14 @@ class Service:
         surge = common.max_surge if own.max_surge is None else own.max_surge
         unavailable = common.max_unavailable if own.max_unavailable is None else own.max_unavailable
         return 1 if surge is None else surge, unavailable
+
+    @property
+    def targets(self) -> Targets | None:
+        """In seconds."""
+        stated = self.spec.targets
+        if stated.first_token is None and stated.per_token is None:
+            return None
+        return Targets(seconds(stated.first_token or 0), seconds(stated.per_token or 0))
 
     @property
     def rollout_deadline(self) -> float:

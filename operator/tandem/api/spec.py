@@ -23,7 +23,7 @@ from tandem.api.base import (
 )
 from tandem.api.core import EnvFrom, EnvVar, Reference, Resources
 from tandem.api.gateway import Gateway
-from tandem.api.rollout import ONE_SOURCE_OF_REPLICAS, Autoscale, Budget, Rollout
+from tandem.api.rollout import ONE_SOURCE_OF_REPLICAS, Autoscale, Budget, Rollout, Targets
 from tandem.api.sources import Uri
 from tandem.api.topology import (
     Events,
@@ -169,7 +169,8 @@ class Transfer(Model):
     connector: Literal["nixl", "mooncake", "slots"] | None = None
     """What moves the KV blocks. Default: nixl; mooncake on Ascend; slots, its only one, for llama.cpp."""
     min_prompt_tokens: Count = _DEFAULTS.min_prompt_tokens
-    """A prompt with fewer uncached tokens than this is computed on decode."""
+    """A prompt with fewer uncached tokens than this is computed on decode, and any other on prefill. If it
+    is not stated, routers take whichever is sooner."""
     lease: Duration = "30s"
     """How long prefill holds a prompt's blocks for decode to fetch, in whole seconds.
 
@@ -374,6 +375,9 @@ class Spec(Model):
     """How clients reach the service."""
     health: Health = Field(default_factory=Health)
     """Time-outs that sidecars enforce."""
+    targets: Targets = Field(default_factory=Targets)
+    """What nine streamed requests in ten should meet. `tandem status` says how many do, and autoscaled pools
+    are sized for them."""
     rollout: Rollout = Field(default_factory=Rollout)
     """How an edit replaces running engines."""
     paused: bool = False

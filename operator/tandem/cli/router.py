@@ -15,9 +15,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--min-prompt-tokens",
         type=dataplane.count,
         metavar="N",
-        help="fewer uncached tokens than this are computed on decode (default: 0)",
+        help="fewer uncached tokens than this are computed on decode, and others on prefill "
+        "(default: whichever is sooner)",
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    return dataplane.run(lambda: Router(dataplane.options(args)))
+    options = dataplane.options(args, always_hand_off=True if args.min_prompt_tokens == 0 else None)
+    return dataplane.run(lambda: Router(options))

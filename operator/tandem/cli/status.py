@@ -14,6 +14,7 @@ from tandem.cli.colour import coloured
 from tandem.cli.table import printable, table
 from tandem.kube.client import ClusterError
 from tandem.kube.objects import Object
+from tandem.plan.latency.advice import shown
 from tandem.plan.observe import reasons
 from tandem.plan.observe.kv_transfer import size
 from tandem.state import Verdict
@@ -39,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _run(args: argparse.Namespace) -> None:
-    shown = ""
+    last = ""
     async with target.connected(args) as (cluster, key):
         while True:
             try:
@@ -47,14 +48,14 @@ async def _run(args: argparse.Namespace) -> None:
                 text = _formatted(report(service, pods, await remote.read_routers(cluster, pods)), args)
             except ClusterError as error:
                 # A watch rides out a lost connection, but not a deletion or a refusal.
-                if not shown or 400 <= error.status < 429:
+                if not last or 400 <= error.status < 429:
                     raise
                 print(f"tandem status: {error}", file=sys.stderr)
-                text = shown
-            if text != shown:
+                text = last
+            if text != last:
                 if args.watch and args.output == "text":
-                    print(_CLEAR_SCREEN if sys.stdout.isatty() else "---\n" if shown else "", end="")
-                print(shown := text, flush=True)
+                    print(_CLEAR_SCREEN if sys.stdout.isatty() else "---\n" if last else "", end="")
+                print(last := text, flush=True)
             if not args.watch:
                 return
             await asyncio.sleep(INTERVAL)
@@ -67,7 +68,7 @@ def _formatted(found: Object, args: argparse.Namespace) -> str:
 
 
 def as_text(found: Object) -> str:
-    sections = [list(_summary(found)), _pools(found), _pods(found), _pairs(found)]
+    sections = [list(_summary(found)), _pools(found), _pods(found), _pairs(found), _latency(found)]
     for heading in ("problems", "warnings"):
         if found[heading]:
             sections.append([f"{heading.capitalize()}:", *(f"  - {line}" for line in found[heading])])
@@ -126,3 +127,17 @@ def _cell(pair: Object) -> str:
     if pair["verdict"] == Verdict.PROVEN and pair["bytes"] and pair["seconds"] > 0:
         return f"proven {size(pair['bytes'] / pair['seconds'])}/s"
     return "BROKEN" if pair["verdict"] == Verdict.BROKEN else str(pair["verdict"])
+
+
+def _latency(found: Object) -> list[str]:
+    if "latency" not in found:
+        return []
+    latency, rows = found["latency"], []
+    means = {name: shown(seconds) for name, seconds in latency["meanSeconds"].items()}
+    parts = {"firstToken": ("queue", "prefill", "transfer"), "perToken": ("decode",)}
+    for name, stated in latency["targets"].items():
+        spent = ", ".join(f"{part} {means[part]}" for part in parts[name] if part in means)
+        met = "no streams lately" if stated["met"] is None else f"{stated['met']:.0%}"
+        rows.append((name, shown(stated["seconds"]), met, means.get(name), spent or None))
+    advice = [f"  - {line}" for line in latency["advice"]]
+    return [*table(("LATENCY", "TARGET", "MET", "MEAN", "OF A REQUEST"), rows), *advice]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tandem.controller.router_poller import LoadListener
 from tandem.kube.objects import Key, key_of
+from tandem.plan.latency.forecast import start_seconds
 from tandem.plan.observe.snapshot import Snapshot
 from tandem.plan.rollout.autoscale import Scaler, policies
 from tandem.plan.rollout.target import pool_size
@@ -29,6 +30,8 @@ class Autoscaler:
                 if kept and kept.policy == policy
                 else Scaler(policy, pool_size(service, snapshot.status, role))
             )
+            if policy.targets:
+                scalers[role].start_seconds = start_seconds(snapshot.pods, role)
         if not scalers:
             return None
         self._services[key] = service.uid, scalers

@@ -13,7 +13,8 @@ from tandem.controller import monitors
 from tandem.controller.autoscaler import Autoscaler
 from tandem.controller.cache import ClusterCache
 from tandem.controller.nodes import NodeCache
-from tandem.controller.router_poller import RouterPoller
+from tandem.controller.router_poller import RouterPoller, all_of
+from tandem.controller.targets import TargetWatcher
 from tandem.controller.writer import Writer, path_of
 from tandem.kube.client import Cluster, ClusterError
 from tandem.kube.kinds import CHILDREN, INFERENCE_SERVICE
@@ -23,6 +24,7 @@ from tandem.plan.observe.adoption import uid_for_pods, with_recovered_status
 from tandem.plan.observe.finding import Finding
 from tandem.plan.observe.replicas import WORKLOADS
 from tandem.plan.observe.snapshot import Snapshot
+from tandem.plan.rollout import shrink
 from tandem.plan.rollout.children import Plan, frees_capacity, opened_budgets
 from tandem.plan.status import blockers, events
 from tandem.render.image import TandemImage
@@ -62,6 +64,7 @@ class Reconciler:
         self._writer = Writer(cluster, cache)
         self._monitors = monitors.Monitors(cluster, cache, self._writer, monitoring)
         self._autoscaler = Autoscaler()
+        self._targets = TargetWatcher()
         self._freeing_until: dict[Key, float] = {}
         self._draining: set[Key] = set()
         self._creating: set[str] = set()  # the paths of children
@@ -96,6 +99,7 @@ class Reconciler:
     def _forget(self, key: Key) -> None:
         self._poller.follow(key, "", {})
         self._autoscaler.forget(key)
+        self._targets.forget(key)
         self._freeing_until.pop(key, None)
         self._draining.discard(key)
 
@@ -109,7 +113,7 @@ class Reconciler:
             key_of(snapshot.resource),
             snapshot.uid_for_pods,
             ready,
-            self._autoscaler.follow(snapshot),
+            all_of(self._autoscaler.follow(snapshot), self._targets.follow(snapshot)),
             is_settled=snapshot.status.condition(ConditionType.READY).is_true,
             unready=unready,
         )
@@ -135,6 +139,7 @@ class Reconciler:
             reports=self._poller.reports(key),
             capacity_freeing=self._is_capacity_freeing(key, frees_capacity(snapshot)),
             autoscaled=self._autoscaler.counts(key),
+            missed_targets=self._targets.findings(key),
         )
 
     async def _apply(self, snapshot: Snapshot, planned: Attempt) -> Attempt | None:
@@ -203,6 +208,8 @@ class Reconciler:
                 await self._writer.delete(child)
             for write in writes:
                 child = write.wanted
+                for pod in shrink.pods_to_remove(snapshot, child, plan.spares):
+                    await self._writer.set_deletion_cost(pod, shrink.deletion_cost(snapshot.now))
                 await self._writer.apply(write)
                 if write.is_repair:
                     await self._writer.event(snapshot.resource, events.repaired(child), snapshot.timestamp)

@@ -13,13 +13,13 @@ import aiohttp
 import msgspec
 
 from tandem.kube.objects import Key
-from tandem.plan.observe.routers import RouterReports, without_load
+from tandem.plan.observe.routers import RouterReports, Stake, stakes, without_load
 from tandem.state import ADMIN_PORT, RouterState, read_router_state
 
 INTERVAL: Final = 1.0
 TIMEOUT: Final = 3.0
 MAX_CONCURRENT_POLLS: Final = 64  # per budget
-MAX_ROUTERS: Final = 3  # polled per service, unless it is autoscaled
+MAX_ROUTERS: Final = 3  # polled per service, unless it is autoscaled or has latency targets
 MAX_UNREADY_ROUTERS: Final = 2  # polled beside those, to learn why they are not ready
 MAX_ANSWER_BYTES: Final = 16 << 20
 # The last answer is kept until this many polls in a row have failed, so that conditions do not flap.
@@ -28,6 +28,11 @@ FAILURE_THRESHOLD: Final = 4
 # Given each router's latest answer with its load, or None for one that failed its last poll or has had none.
 # It returns whether the service needs a reconcile.
 LoadListener = Callable[[Sequence[RouterState | None]], bool]
+
+
+def all_of(*listeners: LoadListener | None) -> LoadListener | None:
+    given = [listener for listener in listeners if listener]
+    return (lambda answers: sum(listener(answers) for listener in given) > 0) if given else None
 
 
 class _AnotherService(ValueError):
@@ -56,6 +61,7 @@ class _Router:
     moved: asyncio.Event = field(default_factory=asyncio.Event)  # to another budget
     state: RouterState | None = None
     load: RouterState | None = None  # the whole answer, kept only for a listener
+    stakes: Mapping[str, Stake] = field(default_factory=dict)
     error: str = ""
     serves_another: bool = False
     task: asyncio.Task[None] = field(init=False)
@@ -124,7 +130,8 @@ class RouterPoller:
         routers = [router for _, router in polled if router.is_ready]
         unready = {pod: router.state for pod, router in polled if router.state and not router.is_ready}
         if states := [router.state for router in routers if router.state is not None]:
-            return RouterReports(states, unready=unready)
+            at_stake = next(router.stakes for router in routers if router.state is not None)
+            return RouterReports(states, unready=unready, stakes=at_stake)
         if routers and all(router.error for router in routers):
             serve_another = any(router.serves_another for router in routers)
             return RouterReports(error=routers[0].error, unready=unready, serve_another=serve_another)
@@ -146,6 +153,7 @@ class RouterPoller:
                     began = time.monotonic()
                     answer = await self._read(router)
                 router.state, router.error = without_load(answer), ""
+                router.stakes = stakes(answer)
                 router.load = answer if key in self._listeners else None
                 failures = 0
             except (aiohttp.ClientError, OSError, msgspec.DecodeError, ValueError) as error:

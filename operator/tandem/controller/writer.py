@@ -10,9 +10,10 @@ from tandem.api.status import Status
 from tandem.controller.cache import ClusterCache
 from tandem.kube import ownership
 from tandem.kube.client import Cluster, ClusterError
-from tandem.kube.kinds import CHILDREN, EVENT, INFERENCE_SERVICE
+from tandem.kube.kinds import CHILDREN, EVENT, INFERENCE_SERVICE, POD
 from tandem.kube.objects import Object, key_of, name_of, title
 from tandem.plan.rollout.children import Write
+from tandem.plan.rollout.shrink import DELETION_COST
 from tandem.plan.status.events import Event
 
 log = logging.getLogger(__name__)
@@ -68,6 +69,20 @@ class Writer:
                 raise
         self._cache.stores[child["kind"]].forget(child["metadata"]["uid"])
         log.info("deleted %s", title(child))
+
+    async def set_deletion_cost(self, pod: Object, cost: str) -> None:
+        """Only a preference, so the pool shrinks all the same if this fails."""
+        patch = {"metadata": {"annotations": {DELETION_COST: cost}}}
+        try:
+            await self._cluster.call(
+                "PATCH",
+                POD.path(*key_of(pod)),
+                patch,
+                query=_AS_US,
+                content_type="application/merge-patch+json",
+            )
+        except ClusterError as error:
+            log.warning("cannot mark %s as the first to go: %s", title(pod), error)
 
     async def status(self, service: Object, status: Status) -> None:
         """Fails with 409 if the service has changed, since status was made from that copy."""

@@ -61,6 +61,8 @@ class Sample:
     fetching_includes_arrived: bool = False  # ... or have it, and wait for a slot
     kv_usage: float = 0.0
     block_size: int = 0
+    cache_tokens: int = 0  # what its KV cache holds, where it says so
+    written_tokens: int = 0  # put in that cache during this run
     offloaded_bytes: int = 0
     transfers: Transfers | None = None
     ranks: Mapping[int, Rank] = field(default_factory=dict)  # where there are several

@@ -51,6 +51,9 @@ class Pipeline:
         """Answers the request that `begin` made."""
         raise NotImplementedError
 
+    def end(self, request: Any, status: int, seconds: float) -> None:
+        """The request is over, however it went. The status is 499 if its client left."""
+
     def _identify_and_accept(self, exchange: Exchange) -> None:
         self._identify(exchange)
         self.accept(exchange)
@@ -121,6 +124,8 @@ class Pipeline:
             metrics.refusals[error.code,] += 1
         else:
             metrics.duration.observe(seconds)
+        if isinstance(request, Request):
+            self.end(request, status, seconds)
         self.access_log.add(
             exchange.id, name, status, seconds, exchange.upstream, error.code if error else ""
         )

@@ -22,6 +22,7 @@ from tandem.render.template import fill
 from tandem.units import amount, seconds
 
 ROUTER_PATCH = "spec.router.podTemplate"
+_LATER_DEFAULTS = {"resume": True, "alwaysHandOff": False, "externalCache": False}
 
 
 def shared(
@@ -40,8 +41,9 @@ def shared(
     name, expose = service.name, service.spec.expose
     fields = msgspec.to_builtins(settings(service)) | {"keyFiles": key_files, "leaving": leaving}
     fields = {key: value for key, value in fields.items() if value not in (None, "", (), [], {})}
-    if service.spec.router.resume:  # the default, so that an upgrade has no settings to write
-        del fields["resume"]
+    for key, default in _LATER_DEFAULTS.items():  # left out, so that an upgrade has no settings to write
+        if fields[key] == default:
+            del fields[key]
     text = msgspec.json.encode(fields).decode()
     member = {names.SERVICE_LABEL: name} | names.LEADER
     children = [
@@ -97,6 +99,16 @@ def settings(service: Service) -> state.Settings:
         cors_origins=tuple(spec.expose.cors.origins) if spec.expose.cors else (),
         extra_routes=tuple(spec.expose.extra_routes),
         resume=spec.router.resume,
+        always_hand_off=_always_hands_off(service),
+        external_cache=bool(spec.kv.connectors),
+        targets=service.targets,
+    )
+
+
+def _always_hands_off(service: Service) -> bool:
+    transfer = service.spec.kv.transfer
+    return bool(
+        transfer and "min_prompt_tokens" in transfer.model_fields_set and not transfer.min_prompt_tokens
     )
 
 

@@ -5,34 +5,13 @@ import statistics
 from collections import Counter
 
 import pytest
-from msgspec.structs import replace
 
 from bench.traces import model, trace
 from bench.traces.replay import Replay
 from tandem.proxy.router import prediction
 from tandem.proxy.router.scheduler import schedule
 from tandem.state import PromptWork
-from tests.support.scheduling import member, paired, prompt, record, snapshot_of
-
-SPEED = 1000
-
-
-def text(tokens, name="a"):
-    return prompt(prompt=f"{name:>3} " * tokens)
-
-
-def report(pod, queued=0, speed=SPEED, now=0.0, **state):
-    pod.take_report(replace(pod.state, prompts=PromptWork(queued, 100.0 * speed, 100.0), **state), 0, now)
-
-
-def timed(pods, **settings):
-    for pod in pods:
-        if not pod.state.prompts:
-            report(pod)
-    snapshot = snapshot_of(pods, **settings)
-    snapshot.decode.speeds = prediction.learn_speeds(snapshot.table.decode.pods)
-    snapshot.prefill.speeds = prediction.learn_speeds(snapshot.table.prefill)
-    return snapshot
+from tests.support.scheduling import SPEED, member, paired, record, report, text, timed
 
 
 def chosen(snapshot, count=20):

@@ -1,4 +1,4 @@
-"""Rules for `rollout` and `autoscale`."""
+"""Rules for `rollout`, `autoscale` and `targets`."""
 
 from collections.abc import Iterator
 from typing import Final
@@ -7,6 +7,8 @@ from tandem.api.faults import Fault, warning
 from tandem.api.rollout import SIZED_TWICE, Budget
 from tandem.api.service import Service
 from tandem.units import seconds
+
+_SUSPICIOUS_SECONDS: Final = 10  # peers take their targets in milliseconds
 
 
 def a_rollout_can_move(service: Service) -> Iterator[Fault]:
@@ -45,4 +47,25 @@ def autoscale_is_coherent(service: Service) -> Iterator[Fault]:
         yield Fault("spec.router.wakeTimeout", "must be above zero", "write a duration such as 10m")
 
 
-RULES: Final = (a_rollout_can_move, autoscale_is_coherent)
+def targets_can_be_measured(service: Service) -> Iterator[Fault]:
+    spec = service.spec
+    for name, value, example in (
+        ("firstToken", spec.targets.first_token, "2s"),
+        ("perToken", spec.targets.per_token, "50ms"),
+    ):
+        path = f"spec.targets.{name}"
+        if value is None:
+            continue
+        if not seconds(value):
+            yield Fault(path, "must be above zero", f"write a duration such as {example}")
+        elif spec.model.task != "generate":
+            yield Fault(path, f"is for generated text, and model.task is {spec.model.task}", "remove it")
+        elif not spec.router.replicas:
+            yield Fault(
+                path, "is measured by routers, and router.replicas is 0", "run a router, or remove it"
+            )
+        elif isinstance(value, int) and value >= _SUSPICIOUS_SECONDS:
+            yield warning(path, f"{value} means {value} seconds", f"write a unit, as in {value}ms")
+
+
+RULES: Final = (a_rollout_can_move, autoscale_is_coherent, targets_can_be_measured)

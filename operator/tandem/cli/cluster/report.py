@@ -16,6 +16,8 @@ from tandem.kube.objects import (
     role_of,
     status_of,
 )
+from tandem.plan.latency.advice import latency_report
+from tandem.plan.latency.profile import Profile
 from tandem.plan.observe.diagnosis import containers, diagnose_pod
 from tandem.plan.observe.finding import Level
 from tandem.plan.observe.kv_transfer import broken_pair, current_pairs
@@ -24,6 +26,7 @@ from tandem.plan.observe.routers import RouterReports
 from tandem.plan.observe.snapshot import Snapshot
 from tandem.render.image import TandemImage
 from tandem.state import Verdict
+from tandem.validate.check import check
 
 _ORDER = (*names.ROLES, names.ROUTER)
 
@@ -53,9 +56,17 @@ def report(service: Object, pods: Sequence[Object], reports: RouterReports) -> O
         },
         "pods": [_pod(pod, reports) for role in _ORDER for pod in by_role[role]],
         "pairs": [{"decode": decode, **msgspec.to_builtins(pair)} for decode, pair in pairs],
+        **_latency(service, reports),
         "problems": problems,
         "warnings": status.get("warnings", []),
     }
+
+
+def _latency(resource: Object, reports: RouterReports) -> Object:
+    service = check(resource).draft
+    if not (service and service.targets):
+        return {}
+    return {"latency": latency_report(Profile.of(reports.routers, service.targets), service)}
 
 
 def _pod(pod: Object, reports: RouterReports) -> Object:

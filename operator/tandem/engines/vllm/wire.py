@@ -18,7 +18,7 @@ _WANTED = Series.pattern(
     num_requests_waiting num_requests_waiting_by_reason num_requests_kv_fetch_by_stage kv_cache_usage_perc
     gpu_cache_usage_perc cache_config_info nixl_bytes_transferred_count nixl_bytes_transferred_sum
     nixl_xfer_time_seconds_sum prompt_tokens_by_source_total external_prefix_cache_hits_total
-    kv_offload_store_bytes_total kv_offload_total_bytes_total""",
+    prefix_cache_hits_total kv_offload_store_bytes_total kv_offload_total_bytes_total""",
 )
 _STARTED = re.compile(rb"\nprocess_start_time_seconds (\d+(?:\.\d+)?(?:e\+\d+)?)\n")
 _BLOCK_SIZE = re.compile(rb'[{,]block_size="(\d+)"')
@@ -58,19 +58,33 @@ def read_metrics(text: bytes) -> Sample:
         series.total("num_requests_waiting_by_reason", b'reason="deferred"')
     )  # all that older ones say
     stored = series.total("kv_offload_total_bytes_total", b'transfer_type="GPU_to_')  # the older name
+    progress = series.total("prompt_tokens_total") + series.total("generation_tokens_total")
     return Sample(
         started=float(started[1]) if started else 0.0,
-        progress=series.total("prompt_tokens_total") + series.total("generation_tokens_total"),
+        progress=progress,
         running=int(series.total("num_requests_running")),
         waiting=int(series.total("num_requests_waiting")),
         fetching=deferred if fetching is None else fetching,
         fetching_includes_arrived=fetching is None,
         kv_usage=sum(usage) / len(usage),
         block_size=int(block_size[1]) if block_size else 0,
+        cache_tokens=_cache_tokens(series),
+        written_tokens=max(int(progress - series.total("prefix_cache_hits_total")), 0),
         offloaded_bytes=int(series.total("kv_offload_store_bytes_total") or stored),
         transfers=_transfers(series),
         ranks=_ranks(series) if len(usage) > 1 else {},
     )
+
+
+def _cache_tokens(series: Series) -> int:
+    """Of all ranks. For a hybrid model the two figures differ, and too small a one would lose cache hits."""
+    total = 0
+    for rank in series.by(
+        "cache_config_info", "engine", "num_gpu_blocks", "block_size", "kv_cache_size_tokens"
+    ):
+        blocks, block_size, tokens = (int(value) if value.isdigit() else 0 for value in rank[1:])
+        total += max(blocks * block_size, tokens)
+    return total
 
 
 def _ranks(series: Series) -> dict[int, Rank]:

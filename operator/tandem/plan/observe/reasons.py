@@ -89,6 +89,8 @@ OLD_API_KEYS: Final = "OldApiKeys"
 SHORT_API_KEY: Final = "ShortApiKey"
 API_KEY_IGNORED: Final = "ApiKeyIgnored"
 FEATURE_OFF: Final = "FeatureOff"
+TARGET_MISSED: Final = "TargetMissed"
+TARGET_UNREACHABLE: Final = "TargetUnreachable"
 ROUTE_REFUSED: Final = "RouteRefused"
 MONITOR_REFUSED: Final = "MonitorRefused"
 

@@ -2,8 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from tandem.state import MemberState, MemberView, Phase, RouterState, Verdict
+from tandem.state import MemberState, MemberView, Phase, RouterState, Timings, Verdict
+
+
+class Stake(NamedTuple):
+    """What would be lost with a pod."""
+
+    requests: int = 0
+    cached_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -13,6 +21,10 @@ class RouterReports:
     pending: bool = False  # they have yet to be asked
     unready: Mapping[str, RouterState] = field(default_factory=dict)  # by pod. They only tell why
     serve_another: bool = False  # none did, and some answered for another service
+    stakes: Mapping[str, Stake] = field(default_factory=dict)  # by pod, as of the last poll
+
+    def stake(self, pod: str) -> Stake:
+        return self.stakes.get(pod, Stake())
 
     @property
     def lacks_keys(self) -> bool:
@@ -48,6 +60,17 @@ class RouterReports:
         return all(any(_uses(router, pod) for pod in pods) for router in self.routers)
 
 
+def serving_members(routers: Sequence[RouterState]) -> list[MemberState]:
+    """Every router reports each member's whole load, so one report of each is enough."""
+    views = (view for router in routers for view in router.members if view.reachable)
+    return list({view.state.pod: view.state for view in views if view.state.phase == Phase.READY}.values())
+
+
+def stakes(router: RouterState) -> dict[str, Stake]:
+    states = (view.state for view in router.members if view.reachable)
+    return {each.pod: Stake(each.inflight, min(each.written_tokens, each.cache_tokens)) for each in states}
+
+
 def without_load(router: RouterState) -> RouterState:
     """Only what status is made from, so that two answers differ only if status may."""
     members = (
@@ -67,6 +90,7 @@ def without_load(router: RouterState) -> RouterState:
                 pairs=view.state.pairs,
                 needs_prefill=view.state.needs_prefill,
                 capabilities=view.state.capabilities,
+                timings=view.state.timings and Timings(),
             ),
         )
         for view in router.members

@@ -10,6 +10,7 @@ from tandem.api.service import Service
 from tandem.api.status import Status
 from tandem.kube.objects import Object, revision_of, role_of
 from tandem.plan.observe.acceptance import is_exempt
+from tandem.plan.observe.finding import Finding
 from tandem.plan.observe.nodes import Nodes
 from tandem.plan.observe.routers import RouterReports
 from tandem.render.image import TandemImage
@@ -35,6 +36,7 @@ class Snapshot:
     reports: RouterReports = field(default_factory=RouterReports)
     capacity_freeing: bool = False  # engine pods are draining, or were a moment ago
     autoscaled: Mapping[str, int] = field(default_factory=dict)  # the autoscaler's counts, by role
+    missed_targets: Sequence[Finding] = ()
 
     @classmethod
     def of(cls, resource: Object, image: TandemImage) -> "Snapshot":

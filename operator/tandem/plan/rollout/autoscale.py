@@ -8,15 +8,19 @@ from typing import Final
 
 from tandem.api.names import ROLES, Role
 from tandem.api.service import Service
+from tandem.plan.latency.forecast import Forecast
+from tandem.plan.observe.routers import serving_members
 from tandem.plan.observe.snapshot import Snapshot
 from tandem.plan.rollout.target import pool_size
-from tandem.state import MemberState, Phase, RouterState
+from tandem.state import MemberState, Phase, RouterState, Targets
 from tandem.units import seconds
 
 MEAN_OVER: Final = 5.0  # seconds
 # A pool grows above the first share of its target and shrinks only to below the second, so it cannot flap.
 GROW_ABOVE: Final = 1.1
 SHRINK_TO: Final = 0.9
+# The forecast for latency targets has its own margins, so a pool grows as soon as that passes its size.
+SHRINK_TO_FORECAST: Final = 0.97
 TARGET_KV_USE: Final = 0.8
 TARGET_SLOT_USE: Final = 0.75
 DEFAULT_TARGET_TOKENS: Final = 8192
@@ -31,6 +35,7 @@ class Policy:
     requests: int | None = None  # a replica's target
     tokens: int = DEFAULT_TARGET_TOKENS
     slots: int | None = None  # where the spec states them
+    targets: Targets | None = None  # unless the pool states a target of its own
 
 
 def policies(service: Service) -> dict[Role, Policy]:
@@ -43,6 +48,7 @@ def policies(service: Service) -> dict[Role, Policy]:
             scale.target_requests,
             scale.target_tokens or pool.batching.max_tokens or DEFAULT_TARGET_TOKENS,
             pool.batching.max_sequences,
+            None if scale.target_requests or scale.target_tokens else service.targets,
         )
         for role in service.roles
         if (scale := (pool := service.pool(role)).autoscale)
@@ -68,12 +74,14 @@ class Scaler:
         self._recent: deque[tuple[float, float]] = deque()  # when, and the load in replicas
         self._peaks: deque[tuple[float, int]] = deque()  # when, and a count that has not been needed since
         self._requests: dict[str, int] = {}  # by router
+        self._forecast = Forecast(policy.role, policy.targets) if policy.targets else None
+        self.start_seconds = 0.0  # of a new replica
 
     def observe(self, answers: Sequence[RouterState | None], now: float) -> None:
         """`answers` has one entry for each router, and None for one that did not answer."""
         policy, routers = self.policy, [answer for answer in answers if answer]
         earlier, self._requests = self._requests, {router.pod: router.requests for router in routers}
-        members = _serving(routers)
+        members = serving_members(routers)
         own = [member for member in members if member.role == policy.role]
         is_active = any(member.inflight for member in members if member.role == "decode") or any(
             router.inflight or router.held or router.requests != earlier.get(router.pod, router.requests)
@@ -85,10 +93,17 @@ class Scaler:
             self._recent.popleft()
         load = sum(sample for _, sample in self._recent) / len(self._recent)
 
-        needed = max(math.ceil(load / SHRINK_TO), int(is_active), policy.least)
+        foreseen = self._forecast.replicas(routers, self.start_seconds, now) if self._forecast else None
+        if foreseen is not None and policy.role == "prefill":
+            load = 0.0  # the forecast knows how long a queue the target allows
+        foreseen = (foreseen or 0.0) if is_active else 0.0
+
+        needed = max(
+            math.ceil(max(load / SHRINK_TO, foreseen / SHRINK_TO_FORECAST)), int(is_active), policy.least
+        )
         ejected = _ejected(routers, policy.role)  # these carry none of the load
-        if load > max(self.count - ejected, 0) * GROW_ABOVE or (is_active and not self.count):
-            self.count = min(max(math.ceil(load) + ejected, self.count, 1), policy.most)
+        if max(load / GROW_ABOVE, foreseen) > max(self.count - ejected, 0) or (is_active and not self.count):
+            self.count = min(max(math.ceil(max(load, foreseen)) + ejected, self.count, 1), policy.most)
         # No reading is no proof of no load. Nor does a pool go back to zero while it wakes.
         has_reports = bool(own) and len(routers) == len(answers) and earlier.keys() == self._requests.keys()
         # And a ReplicaSet might remove a sound pod rather than an ejected one.
@@ -103,12 +118,6 @@ class Scaler:
         while self._peaks[0][0] < now - self.policy.delay:
             self._peaks.popleft()
         return self._peaks[0][1]
-
-
-def _serving(routers: Sequence[RouterState]) -> list[MemberState]:
-    """Every router reports each member's whole load, so one report of each is enough."""
-    views = (view for router in routers for view in router.members if view.reachable)
-    return list({view.state.pod: view.state for view in views if view.state.phase == Phase.READY}.values())
 
 
 def _ejected(routers: Sequence[RouterState], role: str) -> int:

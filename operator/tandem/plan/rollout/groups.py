@@ -24,7 +24,7 @@ def number(group: str) -> int:
 
 class Groups:
     def __init__(self, snapshot: Snapshot, spares: Sequence[Spare]) -> None:
-        self._nodes = snapshot.nodes
+        self._nodes, self._reports = snapshot.nodes, snapshot.reports
         self._pods = {_group(own[0]): own for found in by_replica(snapshot.pods).values() for own in found}
         self._lost = {
             group
@@ -80,7 +80,8 @@ class Groups:
         own = self._pods.get(group, [])
         is_placed = bool(own) and all(map(node_of, own))
         stays = not any(is_leaving(pod, self._nodes) for pod in own)
-        return group not in self._lost, replicas.ready(own).total(), is_placed, stays, -number(group)
+        stake = self._reports.stake(f"{group}-0")
+        return group not in self._lost, replicas.ready(own).total(), is_placed, stays, *stake, -number(group)
 
 
 def _group(pod: Object) -> str:

@@ -41,6 +41,7 @@ def service_warnings(snapshot: Snapshot, plan: Plan | None, readiness: Readiness
             yield Finding(Level.TROUBLE, reasons.OUTDATED_SPEC, str(fault), fix=fix)
         yield from spec_warnings(service, snapshot.warnings, plan.frozen if plan else {}, snapshot.image)
         yield from feature_warnings(service, readiness.pods, snapshot.reports)
+        yield from snapshot.missed_targets
         yield from api_key_warnings(service, plan.keys) if plan else ()
         yield from route_warnings(snapshot.children)
 
@@ -78,13 +79,17 @@ def spec_warnings(
 
 def feature_warnings(service: Service, pods: Sequence[Object], reports: RouterReports) -> Iterator[Finding]:
     """What the spec asks for, and a sidecar that is frozen with its revision cannot do."""
-    if not service.spec.expose.extra_routes:
-        return
-    members = (reports.member(name_of(pod)) for pod in pods if role_of(pod) == "decode")
-    if any(member and Capability.EXTRA_ROUTES not in member.capabilities for member in members):
-        headline = "spec.expose.extraRoutes: decode pods run a sidecar that is too old to serve them"
-        fix = f"to turn them on, run tandem restart {service.name} -n {service.namespace} --pool decode"
-        yield Finding(Level.TROUBLE, reasons.FEATURE_OFF, headline, fix=fix)
+    for role in service.roles:
+        members = [each for pod in pods if role_of(pod) == role and (each := reports.member(name_of(pod)))]
+        restart = f"run tandem restart {service.name} -n {service.namespace} --pool {role}"
+        lacks_routes = any(Capability.EXTRA_ROUTES not in member.capabilities for member in members)
+        if role == "decode" and service.spec.expose.extra_routes and lacks_routes:
+            headline = "spec.expose.extraRoutes: decode pods run a sidecar that is too old to serve them"
+            yield Finding(Level.TROUBLE, reasons.FEATURE_OFF, headline, fix=f"to turn them on, {restart}")
+        if service.targets and any(member.timings is None for member in members):
+            headline = f"spec.targets: {role} pods run a sidecar that is too old to time its engine"
+            fix = f"to size the pool for them, {restart}"
+            yield Finding(Level.TROUBLE, reasons.FEATURE_OFF, headline, fix=fix)
 
 
 def api_key_warnings(service: Service, keys: KeyTransition) -> Iterator[Finding]:

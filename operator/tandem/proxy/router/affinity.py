@@ -46,7 +46,7 @@ def pick(candidates: Candidates, index: PrefixIndex, prompt: Prompt, unit: int) 
         if excess <= 0 or excess <= limit:
             return pod
     # A known root that is not worth following would put all that share it in one cache.
-    is_passed_over = limit < 0 and any(boot in candidates.by_boot for boot in index.holders(prompt.root))
+    is_passed_over = limit < 0 and any(each.boot in candidates.by_boot for each in index.holders(prompt.root))
     is_minor = is_passed_over or prompt.root_end < _SHORTEST_MATCH
     return rendezvous(pods, prompt.first_turn if is_minor else prompt.root)
 
@@ -58,8 +58,8 @@ def _matches(candidates: Candidates, index: PrefixIndex, prompt: Prompt) -> Iter
         if prompt.ends[at] < shortest:
             return
         best: Pod | None = None
-        for boot in index.holders(prompt.hashes[at]):
-            pod = candidates.by_boot.get(boot)
+        for holder in index.holders(prompt.hashes[at]):
+            pod = candidates.by_boot.get(holder.boot)
             if pod and (best is None or pod.load < best.load):
                 best = pod
         if best:

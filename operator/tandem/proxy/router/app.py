@@ -48,6 +48,7 @@ class Router(Proxy):
             ),
             keys=self.runtime.keys.count,
             dns_error=backend.members.dns_error,
+            traffic=backend.traffic.report() if backend.traffic else None,
         )
 
     def background_loops(self) -> list[Coroutine[Any, Any, None]]:

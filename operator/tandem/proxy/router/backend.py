@@ -8,7 +8,7 @@ from tandem.proxy.members import Member, Members
 from tandem.proxy.pod import Pod
 from tandem.proxy.prompt.hashes import read_summary
 from tandem.proxy.relay.errors import Cause, UpstreamError
-from tandem.proxy.router import prediction, resume_rules, retry
+from tandem.proxy.router import resume_rules, retry
 from tandem.proxy.router.backlog import Backlog
 from tandem.proxy.router.ejection import Ejector
 from tandem.proxy.router.journal import Journal
@@ -16,6 +16,7 @@ from tandem.proxy.router.queue import WaitQueue
 from tandem.proxy.router.scheduler import History, Snapshot
 from tandem.proxy.router.summaries import unseal
 from tandem.proxy.router.table import Table
+from tandem.proxy.router.traffic import TrafficMeter
 from tandem.proxy.runtime import Runtime
 from tandem.state import MemberState
 
@@ -38,11 +39,15 @@ class Backend:
         self._table: Table | None = None
         self._snapshot: Snapshot | None = None
         self._decode, self._prefill = History(), History()
+        self.traffic: TrafficMeter | None = None  # only where there are latency targets
+        self._follow_targets()
 
     @property
     def table(self) -> Table:
         if self._table is None:
             self._table = Table(self.members.by_address.values())
+            for history in (self._decode, self._prefill):
+                history.index.keep_only([member.state.boot for member in self.members.by_address.values()])
         return self._table
 
     @property
@@ -58,7 +63,7 @@ class Backend:
         last, table, settings = self._snapshot, self.table, self._runtime.settings
         if last is None or last.table is not table or last.settings is not settings:
             self._snapshot = last = Snapshot(table, self._decode, self._prefill, settings)
-            self._learn_speeds()
+            self._follow_reports()
         last.now = monotonic()
         return last
 
@@ -67,7 +72,8 @@ class Backend:
         self._budgeted_requests = self.requests
         self.ejector.tick(monotonic())
         self.backlog.tick()
-        self._learn_speeds()
+        self._follow_reports()
+        self._follow_targets()
         leaving = self._runtime.settings.leaving
         for member in self.members.by_address.values():
             if member.is_leaving != (member.state.pod in leaving):
@@ -78,9 +84,16 @@ class Backend:
             if member.pool.calls and member.hung:
                 self._abort_calls(member)
 
-    def _learn_speeds(self) -> None:
-        self._decode.speeds = prediction.learn_speeds(self.table.decode.pods)
-        self._prefill.speeds = prediction.learn_speeds(self.table.prefill)
+    def _follow_reports(self) -> None:
+        self._decode.follow(self.table.decode.pods, self._runtime.settings)
+        self._prefill.follow(self.table.prefill, self._runtime.settings)
+
+    def _follow_targets(self) -> None:
+        targets = self._runtime.settings.targets
+        if self.traffic and self.traffic.targets == targets:
+            self.traffic.fade(monotonic())
+        else:
+            self.traffic = TrafficMeter(targets, monotonic()) if targets else None
 
     def _move_streams(self, member: Member) -> None:
         """Those that can be resumed, and only if a pod can take them now."""

@@ -67,6 +67,9 @@ class Dispatcher:
             scheduler.record_load(snapshot, decision)
             if decision.prefill_choice:
                 self._dispatches[decision.prefill_choice,] += 1
+            if self._backend.traffic and decision.uncached_tokens and not request.is_metered:
+                request.is_metered = True
+                self._backend.traffic.saw_prompt(decision.uncached_tokens)
             if request.route.computes and not self._ejector.is_idle:
                 self._ejector.sent(decision.decode, request.suspicion, monotonic())
         return decision

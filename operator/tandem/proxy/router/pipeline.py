@@ -96,6 +96,10 @@ class RouterPipeline(Pipeline):
             dispatcher.end(request)
             self._resumer.end(request)
 
+    def end(self, request: RouterRequest, status: int, seconds: float) -> None:
+        if self._backend.traffic and request.expects_stream and request.route.computes:
+            self._backend.traffic.saw_end(request, status, seconds)
+
     async def _check_prefiller(self, named: bytes) -> None:
         """So that a client's mistake shows. The choice stays ours."""
         members, service = self._backend.members, self.runtime.options.prefill_service

@@ -1,4 +1,4 @@
-"""Which pod of a pool would compute a prompt soonest. No I/O.
+"""Which pod of a pool would compute a prompt soonest, and whether decode should do so itself. No I/O.
 
     cost = the wait for the prompts that are queued there
          + this prompt's uncached tokens, at that pod's speed
@@ -12,6 +12,7 @@ sent since.
 from collections.abc import Sequence
 from typing import Final
 
+from tandem.curves import seconds_at
 from tandem.proxy.pod import Pod
 from tandem.proxy.prompt.hashes import Prompt
 from tandem.proxy.router import affinity
@@ -73,6 +74,23 @@ def soonest(
         return usual
     # By the whole prompt, so that routers with one view do not all take the same idle pod.
     return affinity.rendezvous([pod for pod, cost in costs.items() if cost <= limit], prompt.state)
+
+
+def is_decode_sooner(
+    prompt: Prompt, decode: Pod, on_decode: int, prefill: Pod, on_prefill: int, speeds: Speeds, now: float
+) -> bool:
+    """Whether a hand-off clearly costs more than it saves. The counts are the uncached tokens on each pod.
+
+    A prompt that decode computes holds up each of its streams for as long, so that time counts for each.
+    """
+    queued = _queued_tokens(prefill, now)
+    if not (queued or decode.load):
+        return False  # an idle pair loses little, and its user wants to see KV move
+    timings = decode.state.timings
+    transfer = seconds_at(timings.transfers, prompt.tokens) if timings else 0.0
+    remote = (queued + on_prefill) / (prefill.speed or speeds.mean) + transfer
+    local = (_queued_tokens(decode, now) + on_decode * (1 + decode.load)) / (decode.speed or speeds.mean)
+    return local + max(_ERROR_SECONDS, _ERROR_SHARE * remote) < remote
 
 
 def _can_take_answer(pod: Pod, excess_load: int, fair_load: float) -> bool:

@@ -20,6 +20,7 @@ class RouterRequest(Request):
         self.holder: Pod | None = None  # the one decode pod that can serve it
         self.excluded: list[Pod] = []  # the decode pods that it is not sent to again
         self.skip_prefill = False
+        self.is_metered = False  # its prompt is counted as traffic, which a retry must not repeat
         self.was_held = False  # it has waited for a first pod, so a full queue does not turn it away
         self.suspicion: Suspicion | None = None  # of a pod that failed it, until its retry has ended
         # From passing on a recorded stream.

@@ -6,6 +6,8 @@ For each of the two pools:
 2. Pick by what they have cached, and by their load (affinity.py).
 3. In the pool that computes the prompt, take another pod if that is clearly sooner (prediction.py).
 
+Decode computes the prompt itself if that is clearly sooner, unless `minPromptTokens` is stated.
+
 The policy `leastLoad`, and any request without a prompt, takes the lowest load.
 
 Whoever acts on a decision calls `record_load`, and `record_prompt` once the pod has accepted the request.
@@ -26,6 +28,7 @@ from tandem.state import Settings
 # What was decided about prefill; also the `prefill` label of the dispatch counter.
 CHOSEN: Final = "chosen"
 NOT_NEEDED: Final = "not_needed"
+DECODE_SOONER: Final = "decode_sooner"
 NONE_USABLE: Final = "none_usable"
 
 _SMALLEST_PREFILL_UNIT: Final = 512  # tokens
@@ -38,6 +41,15 @@ class History:
         self.index = PrefixIndex()
         self.requests = 0  # so that pods with equal load take turns
         self.speeds: Speeds | None = None
+
+    def follow(self, pods: Sequence[Pod], settings: Settings) -> None:
+        """Learns from the latest reports of the pods that serve."""
+        self.speeds = prediction.learn_speeds(pods)
+        for pod in pods:
+            state = pod.state
+            # What leaves the device for another tier is still worth going back for.
+            if state.cache_tokens and not (state.offloaded_bytes or settings.external_cache):
+                self.index.forget_evicted(state.boot, state.written_tokens, state.cache_tokens)
 
 
 class Snapshot:
@@ -54,7 +66,7 @@ class Decision:
         self.cached_tokens = cached_tokens  # of the prompt, on that pod, by estimate
         self.prefill: Pod | None = None
         self.prefill_choice = ""  # empty where prefill was not considered
-        # Of the prompt, on the pod that is to compute it. 0 with no prompt, and on the only prefill pod.
+        # Of the prompt, on the pod that is to compute it. 0 with no prompt.
         self.uncached_tokens = 0
 
 
@@ -91,7 +103,7 @@ def record_load(snapshot: Snapshot, decision: Decision) -> None:
 
 def record_prompt(snapshot: Snapshot, prompt: Prompt, decision: Decision) -> None:
     snapshot.decode.index.record(prompt, decision.decode.state.boot)
-    if decision.prefill and decision.uncached_tokens:
+    if decision.prefill:
         snapshot.prefill.index.record(prompt, decision.prefill.state.boot)
 
 
@@ -102,13 +114,26 @@ def _add_prefill(decision: Decision, snapshot: Snapshot, prompt: Prompt) -> None
         decision.prefill_choice = NONE_USABLE
     elif not (prompt.size and (is_long or decision.decode.state.needs_prefill)):
         decision.prefill_choice = NOT_NEEDED
-    elif len(candidates.pods) == 1:
-        decision.prefill_choice, decision.prefill, decision.uncached_tokens = CHOSEN, candidates.pods[0], 0
     else:
         unit = max(prompt.tokens, _SMALLEST_PREFILL_UNIT)
         pod = _pick(candidates, snapshot.prefill, snapshot, prompt, unit, computes=True)
-        decision.prefill_choice, decision.prefill = CHOSEN, pod
-        decision.uncached_tokens = max(prompt.tokens - _cached_tokens(snapshot.prefill, prompt, pod), 1)
+        uncached = max(prompt.tokens - _cached_tokens(snapshot.prefill, prompt, pod), 1)
+        if _is_decode_sooner(decision, pod, uncached, snapshot, prompt):
+            decision.prefill_choice = DECODE_SOONER
+        else:
+            decision.prefill_choice, decision.prefill, decision.uncached_tokens = CHOSEN, pod, uncached
+
+
+def _is_decode_sooner(
+    decision: Decision, pod: Pod, uncached: int, snapshot: Snapshot, prompt: Prompt
+) -> bool:
+    settings, speeds, decode = snapshot.settings, snapshot.prefill.speeds, decision.decode
+    is_stated = settings.min_prompt_tokens or settings.always_hand_off or settings.policy == "leastLoad"
+    if is_stated or speeds is None or decode.state.needs_prefill:
+        return False
+    return prediction.is_decode_sooner(
+        prompt, decode, decision.uncached_tokens, pod, uncached, speeds, snapshot.now
+    )
 
 
 def _pick(

@@ -13,6 +13,7 @@ from tandem.proxy.sidecar.engine_client import EngineClient
 from tandem.proxy.sidecar.options import PodOptions
 from tandem.proxy.sidecar.prompt_queue import PromptQueue
 from tandem.proxy.sidecar.request import SidecarRequest
+from tandem.proxy.sidecar.timings import EngineTimer
 from tandem.state import Phase
 
 SETTLE_SECONDS: Final = 2.0  # a draining pod takes requests this long, until routers and Services have heard
@@ -28,7 +29,7 @@ class Admission:
         self.draining_since: float | None = None
         self.inflight = 0
         self.queued_tokens = 0  # on prefill, by estimate
-        self.prompts = PromptQueue()
+        self.prompts, self.timer = PromptQueue(), EngineTimer()
         self.last_prefill = float("-inf")  # when the engine last answered as prefill, by the `AwakeClock`
         self.prefixes: deque[str] = deque(maxlen=_PREFIXES_KEPT)  # of the latest prompts, for other routers
 
@@ -65,18 +66,32 @@ class Admission:
         if (summary := request.headers.get(header_names.PREFIX, b"")[:128]).isalnum():
             request.prefix = summary.decode()
             self.prefixes.append(request.prefix)
-        if (
-            request.prefills is None
-            and (uncached := request.headers.get(header_names.UNCACHED, b"")).isdigit()
-        ):
+        sample = self._engine.sample
+        request.has_waited = self.inflight > self.slots or sample.waiting > sample.fetching
+
+    def queue_prompt(self, request: SidecarRequest) -> None:
+        """This engine is to compute the request's prompt."""
+        uncached = request.headers.get(header_names.UNCACHED, b"")
+        if uncached.isdigit() and request.admitted is not None and not request.queued_prompt:
             tokens = min(int(uncached[:9]), len(request.body))
-            is_timed = self._is_prefill or request.asks_for_stream or request.unstreamed is not None
-            request.queued_prompt = self.prompts.add(tokens, request.admitted, is_timed=is_timed)
+            # After a failed hand-off, the router's estimate is for another engine's cache.
+            is_timed = request.prefills is None and (self._is_prefill or request.shows_first_token)
+            request.has_waited |= not self.prompts.is_empty
+            request.queued_prompt = self.prompts.add(tokens, self._runtime.clock.now(), is_timed=is_timed)
 
     def saw_answer(self, request: SidecarRequest) -> None:
         """The engine has given its first token, or the whole answer if that is not streamed."""
-        if request.queued_prompt and request.is_accepted:
-            self.prompts.saw_first_token(request.queued_prompt, self._runtime.clock.now())
+        prompt, admitted = request.queued_prompt, request.admitted
+        if admitted is None or not request.is_accepted:
+            return
+        now = self._runtime.clock.now()
+        if prompt:
+            self.prompts.saw_first_token(prompt, now)
+            if prompt.is_timed and self._runtime.settings.targets:
+                self.timer.saw_prompt(prompt.tokens, now - admitted, now, has_waited=request.has_waited)
+        elif request.prefilled and request.shows_first_token and not request.has_waited:
+            tokens = estimate_tokens(request.body, len(request.body))
+            self.timer.saw_transfer(tokens, now - request.prefilled, now)
 
     async def wait_for_turn(self, request: SidecarRequest) -> None:
         """For an engine that must never be given more requests than it has slots."""

@@ -109,6 +109,11 @@ class Sidecar(Proxy):
             capabilities=(*Capability.ALL, Capability.RESUME) if self.engine.wire.resume else Capability.ALL,
             model=pod.model,
             prompts=admission.prompts.report(runtime.clock.now()),
+            timings=admission.timer.report(
+                runtime.clock.now(), is_for_targets=bool(runtime.settings.targets)
+            ),
+            cache_tokens=sample.cache_tokens,
+            written_tokens=sample.written_tokens,
         )
         return self._leader.describe(state) if self._leader else state
 
@@ -130,10 +135,18 @@ class Sidecar(Proxy):
             self.admission.prefixes.clear()
         if self.handoffs:
             self.handoffs.tick()
+        self._time_steps()
         self._drain.tick()
         self._monitor.follow_drain(self._drain.is_active() and self._drain.is_done())
         if self._leader:
             self._leader.restart_with_group()
+
+    def _time_steps(self) -> None:
+        admission, gaps = self.admission, self.runtime.metrics.token_gap
+        if self.runtime.settings.targets:
+            # Requests that are still on prefill are in flight too, but in no batch here.
+            batch = min(admission.running or admission.inflight, admission.inflight - admission.waiting)
+            admission.timer.follow_steps(batch, sum(gaps.counts), gaps.total, self.runtime.clock.now())
 
     async def shut_down(self) -> None:
         # In a pod the engine has exited by now, and only answers on their way to slow clients are left.

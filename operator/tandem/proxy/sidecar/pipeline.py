@@ -96,6 +96,8 @@ class SidecarPipeline(Pipeline):
         try:
             if request.route.computes:
                 admission.enter(request)
+                if request.prefills is None:
+                    admission.queue_prompt(request)
                 if admission.takes_turns:
                     await admission.wait_for_turn(request)
                 if self._slots:
@@ -183,6 +185,7 @@ class SidecarPipeline(Pipeline):
             return call
         if handoffs and computes:
             handoffs.begin_local_work(request)
+            self._admission.queue_prompt(request)
         if request.slot:
             await request.slot.take()
         call = engine.call(request)

@@ -26,6 +26,10 @@ class PromptQueue:
         self._is_began_known = True  # and not only reckoned from the speed
         self._timed_tokens = self._timed_seconds = self._faded_at = 0.0
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._prompts
+
     def add(self, tokens: int, now: float, *, is_timed: bool) -> QueuedPrompt:
         self._drop_untimed(now)
         if not self._prompts:

@@ -25,14 +25,21 @@ class SidecarRequest(Request):
         self.queued_tokens = 0
         self.queued_prompt: QueuedPrompt | None = None  # until its first token
         self.prefix = ""  # the router's summary of its prompt
+        self.has_waited = False  # for a slot, or behind another prompt
         self.has_turn = False
         self.slot: SlotClaim | None = None  # where the sidecar owns the engine's slots
+        self.prefilled = 0.0  # when prefill had computed its prompt, by the `AwakeClock`
         self.is_computed_here = False  # the engine was given the prompt, and no KV
         self.is_accepted = False  # an engine has answered it with a 200
 
     @property
     def has_broken_prefill(self) -> bool:
         return any(attempt.broke_engine for attempt in self.attempts)
+
+    @property
+    def shows_first_token(self) -> bool:
+        """Whether the engine is asked for a stream."""
+        return self.asks_for_stream or self.unstreamed is not None
 
     def release_body(self) -> None:
         super().release_body()

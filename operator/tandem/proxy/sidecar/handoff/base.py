@@ -133,7 +133,7 @@ class Handoffs(ABC, Generic[Kind]):
             self._outcomes[outcome,] += 1
 
     def begin_local_work(self, request: SidecarRequest) -> None:
-        request.is_computed_here = True
+        request.is_computed_here, request.prefilled = True, 0.0
         self.local_begun += 1
 
     def end_local_work(self, request: SidecarRequest) -> None:

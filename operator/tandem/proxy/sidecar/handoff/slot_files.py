@@ -146,7 +146,7 @@ class SlotFileHandoffs(Handoffs[SlotFiles]):
                     raise base.prefill_rejected(call)
                 if not (tokens := call.headers.get(header_names.SLOT_TOKENS, b"")).isdigit():
                     raise HandoffFailed(base.NO_PARAMETERS, "prefill answered, but sent no slot")
-                began = monotonic()
+                began, request.prefilled = monotonic(), self.clock.now()
                 with path.open("wb") as file:
                     await _download(call, file)
                     slot.file_bytes, slot.file_seconds = file.tell(), monotonic() - began

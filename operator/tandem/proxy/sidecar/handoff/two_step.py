@@ -75,6 +75,7 @@ class TwoStepHandoffs(Handoffs[TwoStep]):
         fields = protocol.for_decode(request.path, request.fields, parameters)
         call = self.call_decode(request, fields, protocol.cached_on_prefill(prefilled.body))
         pull = Pull(self.clock.now(), self._watchdog.transfers, request.answers_at_once)
+        request.prefilled = pull.sent
         self._pending[call] = pending = _PendingPull(pull, member, prefill)
         try:
             fault = await self.engine.answer(call, outlives_client=True)

@@ -1,0 +1,1 @@
+"""Pools that are sized for latency targets, in virtual time."""

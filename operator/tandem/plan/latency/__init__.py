@@ -1,0 +1,1 @@
+"""Latency targets: what the routers and engines measure, the replicas that would meet them, and advice."""
