@@ -75,6 +75,7 @@ test-image: $(VENV) ## Build the Dockerfile with buildah, and serve a model with
 
 generate: $(VENV) ## Write the CRD, its reference and schema, and the plain manifest, from the models and the chart
 	$(BIN)/python -m tandem.api.crd > crds/inferenceservices.serving.tandem.dev.yaml
+	$(BIN)/python -m tandem.api.crd InferenceEndpoint > crds/inferenceendpoints.serving.tandem.dev.yaml
 	$(BIN)/python -m tandem.api.reference docs/resource.md
 	$(BIN)/tandem schema > schema/inferenceservice.json
 	$(BIN)/python -m sandbox.manifest > deploy/tandem.yaml

@@ -35,7 +35,9 @@ def _arguments() -> argparse.Namespace:
     cli = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     cli.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)} (default: all)")
     cli.add_argument(
-        "--rounds", type=int, help="default: 5; 3 for chats, llamacpp and mixed, and 1 for traces"
+        "--rounds",
+        type=int,
+        help="default: 5; 3 for chats, llamacpp and mixed, and 1 for traces and fairness",
     )
     cli.add_argument(
         "--quick", action="store_true", help="one round at a fifth of the load, to see that it runs"

@@ -12,7 +12,7 @@ from bench.rig import HOST, Rig, free_port
 from bench.upstream import SERVICE
 from sandbox.install import history, native, programs
 from sandbox.process import CHECKOUT
-from tandem.state import Phase, RouterState, Settings, Verdict
+from tandem.state import Phase, RouterState, Settings, Tenant, Upstream, Verdict
 
 TANDEM, VLLM, SGLANG, SMG, HAPROXY = "tandem", "vllm-router", "sglang-router", "smg", "haproxy"
 NO_RESUME = "tandem-no-resume"  # with `router.resume: false`
@@ -29,6 +29,8 @@ class Engines:
     slots: int = 1024
     sidecars: bool = False  # if not, the engines serve a sidecar's /state themselves
     routers: int = 1  # of Tandem's; a peer always has the advantage of seeing all the traffic
+    tenants: int = 0  # further ones, each with a key and limits that it never reaches
+    is_endpoint: bool = False  # Tandem runs as an endpoint, and each engine stands for a service's routers
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,26 @@ class Front:
     sidecars: list[int] = field(default_factory=list)
 
 
+def tenant_key(number: int) -> str:
+    return f"{number:04}-{API_KEY[5:]}"
+
+
+def model_name(number: int) -> str:
+    return f"m{number:04}"
+
+
 def _addresses(ports: Sequence[int]) -> list[str]:
     return [f"{HOST}:{port}" for port in ports]
 
 
 def _tandem(rig: Rig, engines: Engines, source: Path = CHECKOUT, *, resume: bool = True) -> Front:
     settings, keys = rig.directory / "settings.json", rig.directory / "api-keys"
-    settings.write_bytes(msgspec.json.encode(Settings(policy="prefix", resume=resume)))
-    keys.write_text(f"{API_KEY}\n")
+    tenants = tuple(Tenant(f"t{n}", 0, 1, 1 << 30, 1000) for n in range(engines.tenants))
+    behind = engines.decode if engines.is_endpoint else ()
+    services = tuple(Upstream(HOST, port, (model_name(number),)) for number, port in enumerate(behind))
+    settings.write_bytes(msgspec.json.encode(Settings(resume=resume, tenants=tenants, services=services)))
+    own = f"bench: {API_KEY}" if source == CHECKOUT else API_KEY  # the first release has no names
+    keys.write_text("\n".join([own, *(f"t{n}: {tenant_key(n)}" for n in range(engines.tenants))]))
     upstreams = [*engines.prefill, *engines.decode]
     members = [free_port() for _ in upstreams] if engines.sidecars else upstreams
     env = {"PYTHONPATH": str(native.library(source))}
@@ -54,7 +68,8 @@ def _tandem(rig: Rig, engines: Engines, source: Path = CHECKOUT, *, resume: bool
         return rig.start(
             command,
             *(programs.runtime(), "-m", "tandem", command, "--listen", f"{HOST}:{port}"),
-            *("--members", ",".join(_addresses(members)), "--service-uid", SERVICE),
+            *(["--endpoint"] if engines.is_endpoint else ["--members", ",".join(_addresses(members))]),
+            *("--service-uid", SERVICE),
             *("--pod", f"{command}-{port}", "--settings", settings, "--api-keys", keys, *flags),
             env=env,
         )
@@ -78,7 +93,7 @@ def _tandem(rig: Rig, engines: Engines, source: Path = CHECKOUT, *, resume: bool
     ports = [free_port() for _ in range(engines.routers)]
     routers = [start("router", port) for port in ports]
     for port in ports:
-        rig.wait(port + 1, "/state", usable)
+        rig.wait(port + 1, "/state", None if engines.is_endpoint else usable)
     return Front(ports, routers, sidecars)
 
 

@@ -22,10 +22,19 @@ _STREAM_BODY = 1024  # bytes
 
 
 def _start(
-    rig: Rig, contender: str, members: int, *, handoff: bool, rate: float = 50
+    rig: Rig,
+    contender: str,
+    members: int,
+    *,
+    handoff: bool,
+    rate: float = 50,
+    tenants: int = 0,
+    is_endpoint: bool = False,
 ) -> tuple[Engines, Front]:
     decode = [free_port() for _ in range(members)]
-    engines = Engines(decode, [free_port()] if handoff else [], sidecars=handoff)
+    engines = Engines(
+        decode, [free_port()] if handoff else [], sidecars=handoff, tenants=tenants, is_endpoint=is_endpoint
+    )
     ports = ("--decode", *engines.decode, "--prefill", *engines.prefill)
     rig.start("engines", sys.executable, "-m", "bench.upstream", "--rate", rate, *ports)
     rig.wait(decode[-1] + 1, "/health")
@@ -60,10 +69,21 @@ class Requests:
     count: int
     members: int = 8
     handoff: bool = False
+    tenants: int = 0
+    is_endpoint: bool = False
 
     def __call__(self, rig: Rig, contender: str, share: float) -> Turns:
-        engines, front = _start(rig, contender, self.members, handoff=self.handoff)
+        engines, front = _start(
+            rig,
+            contender,
+            self.members,
+            handoff=self.handoff,
+            tenants=self.tenants,
+            is_endpoint=self.is_endpoint,
+        )
         pids, source = front.routers + front.sidecars, load.requests(self.size)
+        if self.tenants:
+            source = load.shared(source, self.tenants, self.members if self.is_endpoint else 0)
         turns = max(1, int(_TURNS * share))
         count = self.count // _TURNS * turns
         warm_up = Load(source, count // 5)

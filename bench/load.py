@@ -9,7 +9,7 @@ from typing import cast
 
 import httptools
 
-from bench.contenders import API_KEY
+from bench.contenders import API_KEY, model_name, tenant_key
 from bench.rig import HOST
 from bench.upstream import MODEL, TOKEN
 
@@ -38,6 +38,15 @@ def requests(size: int, *, tokens: int = 1, stream: bool = False) -> Iterator[by
         templates.append((head + body).encode().split(_SERIAL))
     for serial in itertools.count():
         yield (b"%012d" % serial).join(source.choice(templates))
+
+
+def shared(source: Iterator[bytes], tenants: int, models: int) -> Iterator[bytes]:
+    """The same requests, from so many tenants and for so many models. No length changes."""
+    chance = random.Random(1)
+    for request in source:
+        keyed = request.replace(API_KEY.encode(), tenant_key(chance.randrange(tenants)).encode(), 1)
+        named = f'"{model_name(chance.randrange(models))}"' if models else f'"{MODEL}"'
+        yield keyed.replace(f'"{MODEL}"'.encode(), named.encode(), 1)
 
 
 class Load:

@@ -10,6 +10,7 @@ from bench import chats
 from bench.chats import Chats
 from bench.contenders import HAPROXY, NO_RESUME, RUST, SMG, TANDEM
 from bench.cost import Figures, Requests, Streams, Turns
+from bench.fairness import Fairness
 from bench.rig import Rig
 from bench.traces.scenarios import IDLE, SCENARIOS, Scenario
 from bench.traces.trial import Traces
@@ -55,7 +56,7 @@ _SMALL_CHATS = Workload(
 )
 _MIXED_PROMPTS = Workload(
     chats=70,
-    seconds=70,
+    seconds=140,
     system_prompts=1,
     think_seconds=1,
     turns=(1, 1),
@@ -80,6 +81,12 @@ TRIALS = {
     "requests-200-members": Trial(Requests(8 << 10, 20_000, members=200), [TANDEM]),
     "streams-20-members": Trial(Streams(200, rate=50, seconds=5, members=20), [TANDEM]),
     "streams-200-members": Trial(Streams(200, rate=50, seconds=5, members=200), [TANDEM]),
+    "requests-100-tenants": Trial(Requests(8 << 10, 20_000, tenants=100), [TANDEM]),
+    "requests-1000-tenants": Trial(Requests(8 << 10, 20_000, tenants=1000), [TANDEM]),
+    "endpoint-20-models": Trial(Requests(8 << 10, 20_000, 20, tenants=100, is_endpoint=True), [TANDEM]),
+    "endpoint-200-models": Trial(Requests(8 << 10, 20_000, 200, tenants=1000, is_endpoint=True), [TANDEM]),
+    "fairness-llamacpp": Trial(Fairness("llamacpp"), [TANDEM], rounds=1),
+    "fairness-vllm": Trial(Fairness("vllm"), [TANDEM], rounds=1),
     "chats": Trial(Chats(chats.simulated, _BUSY_CHATS), rounds=3),
     # The load cap was tuned on the seed above. Never tune on these.
     "chats-held-out": Trial([Chats(chats.simulated, _BUSY_CHATS, seed) for seed in range(101, 106)], ROUTERS),
@@ -119,6 +126,16 @@ def _scaled(title: str, trial: str, smaller: str) -> Line:
     return Line(title, trial, "cpu_us", 1.3, "a tenth of the size", smaller)
 
 
+def _fair(engine: str) -> list[Line]:
+    trial = f"fairness-{engine}"
+    return [
+        Line(f"Beside a flood, {engine}: p99 first token over its bound", trial, "light_of_bound", 1.0, ""),
+        Line(
+            f"Fair queue, {engine}: throughput, %", trial, "throughput_percent", 95, "", higher_is_better=True
+        ),
+    ]
+
+
 def _on_trace(scenario: Scenario) -> list[Line]:
     name = scenario.name
     mean = Line(f"{name}: mean first token, ms", "traces", f"{name}: mean", 0.7, "the best other")
@@ -149,6 +166,11 @@ ROWS: Mapping[str, Sequence[Line]] = {
         _scaled("CPU per 8 KB request, 200 members, µs", "requests-200-members", "requests-20-members"),
         _scaled("CPU per chunk, 200 members, µs", "streams-200-members", "streams-20-members"),
     ],
+    "tenants": [
+        _scaled("CPU per 8 KB request, 1,000 tenants, µs", "requests-1000-tenants", "requests-100-tenants"),
+        _scaled("Endpoint: the same, and 200 models, µs", "endpoint-200-models", "endpoint-20-models"),
+    ],
+    "fairness": [line for engine in ("llamacpp", "vllm") for line in _fair(engine)],
     "chats": [
         Line("Chats, simulator: cache hits, %", "chats", "hit_percent", 1.0, higher_is_better=True),
         Line("Chats, simulator: mean first token, ms", "chats", "first_token_ms", 0.5, "round robin"),

@@ -41,6 +41,7 @@ _CHOICE = b'"choices":[{"index":0,"delta":{%b},"logprobs":null,"finish_reason":n
 _OPENING = _EVENT_HEAD + _CHOICE % b'"role":"assistant","content":""' + b'}],"prompt_token_ids":%b}\n\n'
 _EVENT = _EVENT_HEAD + _CHOICE % TOKEN + b',"token_ids":%b}]}\n\n'
 _DONE = b"data: [DONE]\n\n"
+_USAGE = _EVENT_HEAD + b'"choices":[],"usage":{"prompt_tokens":1,"total_tokens":2,"completion_tokens":1}}\n\n'
 _ANSWER = (
     b'{"id":"chatcmpl-a837e2ee30bd006f","object":"chat.completion","created":1700000000,"model":"bench",'
     b'"choices":[{"index":0,"message":{"role":"assistant",%b},"finish_reason":"length"}],'
@@ -86,10 +87,10 @@ def _ids(count: int) -> bytes:
 
 
 @functools.cache
-def stream_of(prompt_tokens: int, *, has_ids: bool, is_recorded: bool) -> Stream:
+def stream_of(prompt_tokens: int, *, has_ids: bool, is_recorded: bool, has_usage: bool = False) -> Stream:
     prompt, token = _ids(prompt_tokens), b"[%d]" % _TOKEN_ID
     opening, event = _OPENING % (prompt if has_ids else b"null"), _EVENT % (token if has_ids else b"null")
-    header, pieces = b"", [opening + event, event, _DONE]
+    header, pieces = b"", [opening + event, event, _USAGE + _DONE if has_usage else _DONE]
     if is_recorded:
         facts = {"id": _ID, "created": _CREATED, "prompt_ids": prompt}
         first = notes.Step(" token", [_TOKEN_ID], facts={name: msgspec.Raw(v) for name, v in facts.items()})
@@ -165,7 +166,9 @@ class Engine(asyncio.Protocol):
         self._counts["pulls"] += b'"remote_request_id"' in body
         if _STREAMED.search(body):
             has_ids, tokens = bool(_WANTS_IDS.search(body)), self.prompt_tokens(body)
-            stream = stream_of(tokens, has_ids=has_ids, is_recorded=self._is_recorded)
+            stream = stream_of(
+                tokens, has_ids=has_ids, is_recorded=self._is_recorded, has_usage=b'"include_usage"' in body
+            )
             self.begin_stream(body, stream, int(limit[1]) if (limit := _LIMIT.search(body)) else 1)
         else:
             self._transport.write(_ok(_ANSWER % (_BLOCKS if self._prefill else b"null")))

@@ -1383,7 +1383,7 @@ spec:
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
                       key:
-                        description: 'The key that holds the API keys, one a line. Default: api-keys.'
+                        description: 'The key that holds the API keys: on each line a key, or a tenant''s name, a colon, a space and a key. Default: api-keys.'
                         maxLength: 253
                         pattern: ^[-._a-zA-Z0-9]+$
                         type: string
@@ -1453,6 +1453,56 @@ spec:
                     type: array
                 type: object
                 description: How clients reach the service.
+              tenants:
+                description: Priorities, weights and limits, by the names in the key file. Other names have the defaults.
+                items:
+                  properties:
+                    name:
+                      description: A name in the key file. Keys with no name are those of the tenant default.
+                      maxLength: 63
+                      pattern: ^[A-Za-z0-9_.-]+$
+                      type: string
+                    priority:
+                      description: 'While engines are full, a higher one is served first. Default: 0.'
+                      maximum: 1000
+                      minimum: -1000
+                      type: integer
+                    weight:
+                      description: 'Its share of the tokens among waiting tenants of the same priority. Default: 1.'
+                      maximum: 1000
+                      minimum: 1
+                      type: integer
+                    tokensPerMinute:
+                      maximum: 2147483647
+                      minimum: 1
+                      type: integer
+                      description: Prompt and answer tokens in any minute, over the whole service, beyond which the answer is 429.
+                    maxRequests:
+                      maximum: 2147483647
+                      minimum: 1
+                      type: integer
+                      description: Requests in flight, over the whole service, beyond which the answer is 429.
+                  required:
+                  - name
+                  type: object
+                maxItems: 2000
+                type: array
+              tracing:
+                properties:
+                  endpoint:
+                    description: An OTLP collector's HTTP address, such as http://collector.monitoring:4318.
+                    maxLength: 1024
+                    pattern: ^https?://[^\s/@?#]+(/[^\s?#]*)?$
+                    type: string
+                  sampleRatio:
+                    description: 'The share of requests that are traced, of those whose client has not decided. Default: 1.0.'
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                required:
+                - endpoint
+                type: object
+                description: Has the routers send OpenTelemetry spans.
               health:
                 properties:
                   startupTimeout:

@@ -1,7 +1,7 @@
-# Teaches Argo CD the health of an InferenceService:
+# Teaches Argo CD the health of an InferenceService and of an InferenceEndpoint:
 #   kubectl patch configmap argocd-cm -n argocd --patch-file deploy/argocd-health.yaml
 data:
-  resource.customizations.health.serving.tandem.dev_InferenceService: |
+  resource.customizations.health.serving.tandem.dev_InferenceService: &health |
     local status = obj.status or {}
     if status.observedGeneration ~= obj.metadata.generation then
       return {status = "Progressing", message = "the operator has not seen this spec yet"}
@@ -22,3 +22,4 @@ data:
       return {status = "Healthy", message = ready.message}
     end
     return {status = "Progressing", message = ready.message}
+  resource.customizations.health.serving.tandem.dev_InferenceEndpoint: *health

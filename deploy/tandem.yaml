@@ -674,7 +674,7 @@ spec:
                     description: Bearer keys that router and sidecars require. Edits to the Secret apply without a restart.
                     properties:
                       key:
-                        description: 'The key that holds the API keys, one a line. Default: api-keys.'
+                        description: 'The key that holds the API keys: on each line a key, or a tenant''s name, a colon, a space and a key. Default: api-keys.'
                         maxLength: 253
                         pattern: ^[-._a-zA-Z0-9]+$
                         type: string
@@ -1531,6 +1531,56 @@ spec:
                     pattern: ^(0|([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,4})$
                     x-kubernetes-int-or-string: true
                 type: object
+              tenants:
+                description: Priorities, weights and limits, by the names in the key file. Other names have the defaults.
+                items:
+                  properties:
+                    maxRequests:
+                      description: Requests in flight, over the whole service, beyond which the answer is 429.
+                      maximum: 2147483647
+                      minimum: 1
+                      type: integer
+                    name:
+                      description: A name in the key file. Keys with no name are those of the tenant default.
+                      maxLength: 63
+                      pattern: ^[A-Za-z0-9_.-]+$
+                      type: string
+                    priority:
+                      description: 'While engines are full, a higher one is served first. Default: 0.'
+                      maximum: 1000
+                      minimum: -1000
+                      type: integer
+                    tokensPerMinute:
+                      description: Prompt and answer tokens in any minute, over the whole service, beyond which the answer is 429.
+                      maximum: 2147483647
+                      minimum: 1
+                      type: integer
+                    weight:
+                      description: 'Its share of the tokens among waiting tenants of the same priority. Default: 1.'
+                      maximum: 1000
+                      minimum: 1
+                      type: integer
+                  required:
+                  - name
+                  type: object
+                maxItems: 2000
+                type: array
+              tracing:
+                description: Has the routers send OpenTelemetry spans.
+                properties:
+                  endpoint:
+                    description: An OTLP collector's HTTP address, such as http://collector.monitoring:4318.
+                    maxLength: 1024
+                    pattern: ^https?://[^\s/@?#]+(/[^\s?#]*)?$
+                    type: string
+                  sampleRatio:
+                    description: 'The share of requests that are traced, of those whose client has not decided. Default: 1.0.'
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                required:
+                - endpoint
+                type: object
             required:
             - model
             type: object
@@ -1731,6 +1781,334 @@ spec:
         statusReplicasPath: .status.decode.replicas
       status: {}
 ---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    helm.sh/resource-policy: keep
+    kustomize.toolkit.fluxcd.io/prune: disabled
+  name: inferenceendpoints.serving.tandem.dev
+spec:
+  group: serving.tandem.dev
+  names:
+    kind: InferenceEndpoint
+    listKind: InferenceEndpointList
+    plural: inferenceendpoints
+    shortNames:
+    - tdme
+    singular: inferenceendpoint
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      priority: 0
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      priority: 0
+      type: string
+    - jsonPath: .status.services
+      name: Services
+      priority: 0
+      type: integer
+    - jsonPath: .status.url
+      name: URL
+      priority: 0
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      priority: 0
+      type: date
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: One address for the models of many InferenceServices.
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            properties:
+              name:
+                maxLength: 55
+                pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
+                type: string
+            type: object
+          spec:
+            default: {}
+            description: What to serve, and how.
+            properties:
+              expose:
+                description: As in an InferenceService. apiKeySecret is a first gate here, and each service checks the key again.
+                properties:
+                  annotations:
+                    additionalProperties:
+                      type: string
+                    description: That Service's annotations.
+                    type: object
+                  apiKeySecret:
+                    description: Bearer keys that router and sidecars require. Edits to the Secret apply without a restart.
+                    properties:
+                      key:
+                        description: 'The key that holds the API keys: on each line a key, or a tenant''s name, a colon, a space and a key. Default: api-keys.'
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                      name:
+                        description: A Secret in the service's namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - name
+                    type: object
+                  cors:
+                    description: Lets browsers call the service from other sites.
+                    properties:
+                      origins:
+                        description: Sites whose pages may call the service, such as https://chat.example.com. "*" is any.
+                        items:
+                          maxLength: 320
+                          type: string
+                        maxItems: 64
+                        type: array
+                    required:
+                    - origins
+                    type: object
+                  extraRoutes:
+                    description: More of the engine's routes to relay, such as "POST /infill". Its admin routes are refused.
+                    items:
+                      maxLength: 256
+                      type: string
+                    maxItems: 64
+                    type: array
+                  gateway:
+                    description: Makes an HTTPRoute to the service. Needs Gateway API.
+                    properties:
+                      hostnames:
+                        description: 'The host names to answer for. Default: the listener''s.'
+                        items:
+                          maxLength: 253
+                          pattern: ^(\*\.)?[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          type: string
+                        maxItems: 16
+                        type: array
+                      name:
+                        description: The Gateway to attach to.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                      namespace:
+                        description: 'Its namespace. Default: the service''s.'
+                        maxLength: 63
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                        type: string
+                      path:
+                        description: 'The prefix to serve under, such as /qwen. The gateway removes it. Default: /.'
+                        maxLength: 1024
+                        pattern: ^(/|(/[-A-Za-z0-9_~][-A-Za-z0-9_~.]*)+/?)$
+                        type: string
+                      sectionName:
+                        description: 'One of its listeners. Default: all.'
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                      timeouts:
+                        description: 'Give the route a time-out that covers router.requestTimeout. GKE''s gateway refuses such a route. Default: true.'
+                        type: boolean
+                    required:
+                    - name
+                    type: object
+                  labels:
+                    additionalProperties:
+                      type: string
+                    description: That Service's labels, beside Tandem's own.
+                    type: object
+                  networkPolicy:
+                    description: 'Close all ports of engine pods but 8000 and 8001 to pods outside this service. Default: true.'
+                    type: boolean
+                  port:
+                    description: 'That Service''s port. Default: 8000.'
+                    maximum: 65535
+                    minimum: 1
+                    type: integer
+                  serviceType:
+                    description: 'The type of the Service that clients use. Default: ClusterIP.'
+                    enum:
+                    - ClusterIP
+                    - NodePort
+                    - LoadBalancer
+                    type: string
+                type: object
+              namespaces:
+                description: 'Where it looks for them. Default: its own namespace.'
+                items:
+                  maxLength: 63
+                  pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                  type: string
+                maxItems: 256
+                type: array
+              router:
+                description: The pods that pass requests on.
+                properties:
+                  maxRequestSize:
+                    description: 'The largest request body. Default: 32Mi.'
+                    minimum: 0
+                    pattern: ^([0-9]{1,18}(\.[0-9]{0,9})?|\.[0-9]{1,9})([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
+                    x-kubernetes-int-or-string: true
+                  podTemplate:
+                    description: A PodTemplateSpec, merged as `kubectl patch` would. The container is `router`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  replicas:
+                    description: 'The endpoint''s pods. Default: 2.'
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                  requestTimeout:
+                    description: 'The longest that one request may take. A stopping pod waits that long for its requests. Default: 1h.'
+                    minimum: 0
+                    pattern: ^(0|([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,4})$
+                    x-kubernetes-int-or-string: true
+                type: object
+              selector:
+                description: 'The InferenceServices that it serves, by their labels. Default: all.'
+                properties:
+                  matchExpressions:
+                    description: Further conditions on its labels.
+                    items:
+                      properties:
+                        key:
+                          description: A label's key.
+                          maxLength: 317
+                          type: string
+                        operator:
+                          description: How it is compared.
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          description: For In and NotIn.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: Labels that a service must have.
+                    type: object
+                type: object
+            type: object
+          status:
+            default:
+              observedGeneration: -1
+            description: What the operator last saw.
+            properties:
+              conditions:
+                description: Ready, Reconciling and Stalled, as kstatus reads them. They say nothing of the services' own health.
+                items:
+                  properties:
+                    lastTransitionTime:
+                      description: When status last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: The cause, for people.
+                      type: string
+                    observedGeneration:
+                      description: The generation that it describes.
+                      type: integer
+                    reason:
+                      description: The cause, in one word.
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    type:
+                      description: Available, Ready, Reconciling, Stalled, KVTransfer or KVOffload.
+                      type: string
+                  required:
+                  - type
+                  - status
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              conflicts:
+                description: Names that a service claims in vain.
+                items:
+                  properties:
+                    keptBy:
+                      description: The oldest of them.
+                      type: string
+                    model:
+                      description: A name that several services claim.
+                      type: string
+                    refused:
+                      description: Another.
+                      type: string
+                  required:
+                  - model
+                  - keptBy
+                  - refused
+                  type: object
+                type: array
+              models:
+                description: 'Every name that it serves: models, aliases and adapters.'
+                items:
+                  properties:
+                    name:
+                      description: What clients send as "model".
+                      type: string
+                    service:
+                      description: The InferenceService that it leads to, as namespace/name.
+                      type: string
+                  required:
+                  - name
+                  - service
+                  type: object
+                type: array
+              observedGeneration:
+                description: 'The generation that this status describes; -1 until the operator has seen the endpoint. Default: -1.'
+                type: integer
+              services:
+                description: 'How many InferenceServices it serves. Default: 0.'
+                type: integer
+              url:
+                description: The endpoint's address inside the cluster.
+                type: string
+              warnings:
+                description: Findings that block nothing.
+                items:
+                  type: string
+                type: array
+            type: object
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -1745,6 +2123,7 @@ rules:
   - serving.tandem.dev
   resources:
   - inferenceservices
+  - inferenceendpoints
   verbs:
   - get
   - list
@@ -1753,12 +2132,14 @@ rules:
   - serving.tandem.dev
   resources:
   - inferenceservices/status
+  - inferenceendpoints/status
   verbs:
   - patch
 - apiGroups:
   - serving.tandem.dev
   resources:
   - inferenceservices/finalizers
+  - inferenceendpoints/finalizers
   verbs:
   - update
 - apiGroups:
@@ -1882,6 +2263,8 @@ rules:
   - inferenceservices
   - inferenceservices/scale
   - inferenceservices/status
+  - inferenceendpoints
+  - inferenceendpoints/status
   verbs:
   - get
   - list
@@ -1903,6 +2286,7 @@ rules:
   resources:
   - inferenceservices
   - inferenceservices/scale
+  - inferenceendpoints
   verbs:
   - get
   - list

@@ -28,7 +28,8 @@ def main() -> int:
     cli = argparse.ArgumentParser(prog="python -m bench.scaling", description=__doc__)
     cli.add_argument("--traces", type=Path, required=True, metavar="FOLDER", help=f"where {azure.FILE} is")
     cli.add_argument("--minutes", type=float, default=120, help="default: 120")
-    cli.add_argument("--pace", type=float, default=2, help="times the recorded rate, at first (default: 2)")
+    cli.add_argument("--load", type=float, default=2, help="times the recorded rate, at first (default: 2)")
+    cli.add_argument("--speed", type=float, default=1, help="of the trace's own swings (default: 1)")
     cli.add_argument("--first-token", type=float, default=2, metavar="SECONDS", help="default: 2")
     cli.add_argument("--per-token", type=float, default=0.05, metavar="SECONDS", help="default: 0.05")
     cli.add_argument(
@@ -37,7 +38,9 @@ def main() -> int:
     args = cli.parse_args()
     targets, hardware = Targets(args.first_token, args.per_token), Hardware(start_seconds=args.start)
     try:
-        requests = azure.ramped(azure.read(args.traces / azure.FILE), args.minutes * 60, args.pace)
+        requests = azure.ramped(
+            azure.read(args.traces / azure.FILE), args.minutes * 60, args.load, args.speed
+        )
         best = hindsight.best_schedule(requests, targets, hardware)
     except (SandboxError, ValueError) as error:
         cli.exit(2, f"{error}\n")

@@ -5,9 +5,9 @@ default, unknown ones are ignored, and words such as `phase` are open strings. `
 a change that older readers would misread, so the `read_` functions refuse a later one.
 """
 
-from typing import Final, TypeVar
+from typing import Annotated, Final, TypeVar
 
-from msgspec import Struct, field, json
+from msgspec import Meta, Struct, field, json
 
 from tandem.curves import Point
 
@@ -16,6 +16,8 @@ FORMAT_VERSION: Final = 1
 INFERENCE_PORT: Final = 8000
 ADMIN_PORT: Final = INFERENCE_PORT + 1
 ENGINE_PORT: Final = 8200
+
+DEFAULT_TENANT: Final = "default"  # of a key with no name, and of every client where no key is asked for
 
 # Files in the directory that a sidecar shares with its engine.
 RESTART_MARKER: Final = "restart"
@@ -43,7 +45,8 @@ class Capability:
     SINGLE_USE: Final = "singleUse"  # it never sends transfer parameters twice
     STORED_RESPONSES: Final = "storedResponses"  # it relays a retrieve and a cancel
     EXTRA_ROUTES: Final = "extraRoutes"  # it follows `Settings.extra_routes`
-    ALL: Final = (KEY_FILES, SINGLE_USE, STORED_RESPONSES, EXTRA_ROUTES)  # whatever its engine
+    TENANTS: Final = "tenants"  # it queues fairly, guards stored responses, and counts for limits
+    ALL: Final = (KEY_FILES, SINGLE_USE, STORED_RESPONSES, EXTRA_ROUTES, TENANTS)  # whatever its engine
     RESUME: Final = "resume"  # it records streams and continues them, in the format of proxy/frames.py
 
 
@@ -53,6 +56,9 @@ class KeyCount(Struct, rename="camel", frozen=True):
     usable: int = 0
     short: int = 0  # of those, how many are short enough to guess
     ignored: int = 0  # lines that are neither a key nor a comment
+    ignored_lines: tuple[int, ...] = ()  # the numbers of the first few
+    tenants: int = 0  # how many have a key
+    keyless: tuple[str, ...] = ()  # the first few tenants of the settings that have none
 
 
 class Pair(Struct, rename="camel", frozen=True):
@@ -102,6 +108,16 @@ class Timings(Struct, rename="camel", frozen=True, omit_defaults=True):
     token_batches: float = 0.0
 
 
+class TenantUse(Struct, array_like=True, frozen=True):
+    """What one router has sent a decode pod for a tenant that has a limit."""
+
+    tenant: str = ""
+    router: str = ""  # empty for requests that came through none
+    requests: int = 0
+    tokens: int = 0  # in the last minute
+    relief: float = 0.0  # seconds until a good part of those is older than that
+
+
 class MemberState(Struct, rename="camel", frozen=True):
     """A sidecar's `/state`."""
 
@@ -136,6 +152,7 @@ class MemberState(Struct, rename="camel", frozen=True):
     timings: Timings | None = None  # None: a sidecar that times nothing
     cache_tokens: int = 0  # what its KV cache holds; 0 where that is not known
     written_tokens: int = 0  # put in that cache during this run
+    tenants: tuple[TenantUse, ...] = ()
 
 
 class MemberView(Struct, rename="camel", frozen=True):
@@ -191,6 +208,28 @@ class PoolSettings(Struct, rename="camel", frozen=True):
     max_queue: int = 256
 
 
+class Tenant(Struct, rename="camel", frozen=True, omit_defaults=True):
+    name: str = DEFAULT_TENANT
+    priority: int = 0
+    weight: Annotated[int, Meta(ge=1)] = 1
+    tokens_per_minute: int = 0  # 0: no limit, as for the next
+    max_requests: int = 0
+
+
+class Tracing(Struct, rename="camel", frozen=True):
+    endpoint: str = ""
+    sample_ratio: float = 1.0
+
+
+class Upstream(Struct, rename="camel", frozen=True, omit_defaults=True):
+    """An InferenceService behind an endpoint."""
+
+    host: str = ""
+    port: int = INFERENCE_PORT
+    models: tuple[str, ...] = ()  # the names that lead to it
+    asks_for_key: bool = False
+
+
 class Settings(Struct, rename="camel", frozen=True):
     """What sidecars and routers re-read while they run. Times are seconds and sizes are bytes."""
 
@@ -219,6 +258,10 @@ class Settings(Struct, rename="camel", frozen=True):
     always_hand_off: bool = False  # `min_prompt_tokens` is stated as 0, so no prompt is weighed
     external_cache: bool = False  # a KV connector keeps what engines evict
     targets: Targets | None = None
+    tenants: tuple[Tenant, ...] = ()
+    routers: int = 2  # that share the tenants' limits
+    tracing: Tracing | None = None
+    services: tuple[Upstream, ...] = ()  # of an endpoint
 
 
 def decode_can_serve(needs_prefill: bool, *, has_prefill: bool) -> bool:

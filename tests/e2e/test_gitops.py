@@ -12,6 +12,7 @@ import yaml
 from sandbox.cluster.namespace import Namespace
 from sandbox.process import SandboxError, wait_until
 from tandem.render.monitor import Monitoring, pod_monitor
+from tandem.validate.endpoint import check_endpoint
 from tests.support import prometheus, specs
 from tests.support.argocd import health
 from tests.support.controller import CHART
@@ -77,7 +78,9 @@ def test_a_spec_that_needs_a_person_fails_helms_wait(namespace, tmp_path):
 
 
 def test_the_dashboard_and_the_alerts_ask_for_what_is_exported(namespace, operator, tmp_path):
+    namespace.apply(front := specs.endpoint(router={"replicas": 1}))
     url = namespace.deploy(service := specs.simulated())
+    namespace("wait", "tdme/llm", "--for=condition=Ready", "--timeout=300s")
     flags = ("--set=image.repository=r", "--api-versions=monitoring.coreos.com/v1/PodMonitor")
     own = yaml.safe_load(namespace.helm("template", "tandem", CHART, *flags, "-s=templates/monitoring.yaml"))
     panels = json.loads(prometheus.DASHBOARD.read_text())["panels"]
@@ -90,6 +93,7 @@ def test_the_dashboard_and_the_alerts_ask_for_what_is_exported(namespace, operat
         jobs = [
             prometheus.job(system, own),
             prometheus.job(namespace, pod_monitor(accepted(service), Monitoring())),
+            prometheus.job(namespace, pod_monitor(check_endpoint(front)[0].front, Monitoring())),
         ]
         with prometheus.running(tmp_path, jobs) as ask:
 
@@ -100,6 +104,7 @@ def test_the_dashboard_and_the_alerts_ask_for_what_is_exported(namespace, operat
 
             def all_drawn():
                 assert stream(url) is None
+                assert stream(namespace.service_url("llm")) is None
                 assert httpx.get(f"{url}/no-such-route", trust_env=False).status_code == 404
                 assert [q for q in shown if not series(q) and not any(each in q for each in QUIET)] == []
                 return True

@@ -189,9 +189,9 @@ class Rig(ExitStack):
         self.sidecars.append(sidecar)
         return sidecar
 
-    def pod(self, role=None, *flags, engine_flags=(), lease=30, host="127.0.0.1", **faults):
+    def pod(self, role=None, *flags, engine_flags=(), lease=30, host="127.0.0.1", env=None, **faults):
         """A simulated engine and its sidecar. With no role, it has no KV connector."""
-        engine = Simulator(*engine_flags, role=role, lease=lease, host=host, **faults)
+        engine = Simulator(*engine_flags, role=role, lease=lease, host=host, env=env, **faults)
         self.callback(engine.close)
         sidecar = self.sidecar(
             engine.address, "--lease", f"{lease}s", *flags, role=role or "decode", host=host

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import httpx
 import msgspec
 
+from tandem.proxy.endpoint.app import Endpoint
 from tandem.proxy.relay.errors import HttpError
 from tandem.proxy.relay.server import Server
 from tandem.proxy.router.app import Router
@@ -143,6 +144,11 @@ class Network:
     async def router(self, *peers, **options):
         router = Router(self._options(peers, **options))
         return await self._start(router, router.backend.members)
+
+    async def endpoint(self, **options):
+        endpoint = Endpoint(self._options((), **options))
+        await self.listen(endpoint.runtime.options.listen[1], endpoint.server)
+        return endpoint
 
     async def sidecar(self, engine, *peers, kind="vllm", role="decode", pod=None, **options):
         """Its engine is ready."""

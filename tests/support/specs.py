@@ -43,6 +43,10 @@ def real_triton(name: str = "demo", **spec: Any) -> dict[str, Any]:
     return _service(name, base, spec)
 
 
+def endpoint(name: str = "llm", **spec: Any) -> dict[str, Any]:
+    return _service(name) | {"kind": "InferenceEndpoint", "spec": spec}
+
+
 def _service(name: str, *layers: dict[str, Any]) -> dict[str, Any]:
     spec = {"gpu": {"vendor": "none"}, "decode": {"replicas": 1}, "router": {"replicas": 1}}
     for layer in layers:

@@ -6,10 +6,13 @@ The tests share two engines, since one takes a minute to start. The one that kil
 import pytest
 
 from tests.contract.engines import core_of
+from tests.support.dataplane import until
 from tests.support.resume import scenes
 from tests.support.resume.cases import ONE_OF_EACH_ROUTE, REFUSED, RESUMED
 from tests.support.resume.servers import vllms
 from tests.support.resume.service import serve
+from tests.support.specs import MODEL
+from tests.support.tenants import counted, mixed_run
 from tests.vllm.service import MARKS
 
 pytestmark = MARKS
@@ -46,6 +49,12 @@ def test_a_cut_stream_gives_the_engines_uncut_answer(service, uncut, name):
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_stream_that_could_go_on_wrongly_ends_with_an_error(service, name):
     scenes.cut_ends_with_an_error(service, REFUSED[name])
+
+
+def test_the_tokens_counted_are_those_that_clients_were_told(service):
+    before = counted([service.front])[::2]
+    totals = mixed_run(service.front, MODEL, {})
+    until(lambda: counted([service.front])[::2] == (before[0] + totals[0], before[1] + totals[1]))
 
 
 def test_a_stream_that_was_handed_over_also_outlives_a_cut(tmp_path, servers, uncut):

@@ -64,7 +64,18 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.namespace }}/{{ $labels.service }}: over 5% of requests find the queues full"
+          summary: "{{ $labels.namespace }}/{{ $labels.service }}: over 5% of requests find the queues full, or a tenant's limit reached"
+      # An endpoint lists a key's models by trying it on each service, so those refusals are usual.
+      - alert: TandemKeysRefused
+        expr: |
+          sum by (namespace, service) (
+            rate(tandem_router_requests_total{status="401", route!="models"}[5m])
+            or rate(tandem_endpoint_requests_total{status="401"}[5m])
+          ) > 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.service }}: many requests have no valid API key"
       # Longer than the default restartAfter, so the restart is off or has not helped.
       - alert: TandemEngineStalled
         expr: max by (namespace, service, pod) (tandem_sidecar_engine_stalled) == 1

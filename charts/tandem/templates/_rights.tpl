@@ -1,14 +1,14 @@
 {{- /* What the operator needs wherever it serves. */ -}}
 {{- define "tandem.rules" }}
   - apiGroups: [serving.tandem.dev]
-    resources: [inferenceservices]
+    resources: [inferenceservices, inferenceendpoints]
     verbs: [get, list, watch]
   - apiGroups: [serving.tandem.dev]
-    resources: [inferenceservices/status]
+    resources: [inferenceservices/status, inferenceendpoints/status]
     verbs: [patch]
   # For blockOwnerDeletion in owner references. Tandem sets no finalizer.
   - apiGroups: [serving.tandem.dev]
-    resources: [inferenceservices/finalizers]
+    resources: [inferenceservices/finalizers, inferenceendpoints/finalizers]
     verbs: [update]
   - apiGroups: [""]
     resources: [configmaps, services]
@@ -31,7 +31,7 @@
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [get, list, watch, create, patch, delete]
-  # The patch is an annotation that says which pod goes first when a pool shrinks.
+  # The patches are annotations: which pod goes first when a pool shrinks, and that routers have new settings.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, patch]

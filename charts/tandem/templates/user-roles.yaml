@@ -8,7 +8,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: [serving.tandem.dev]
-    resources: [inferenceservices, inferenceservices/scale, inferenceservices/status]
+    resources: [inferenceservices, inferenceservices/scale, inferenceservices/status, inferenceendpoints, inferenceendpoints/status]
     verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -19,6 +19,6 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
 rules:
   - apiGroups: [serving.tandem.dev]
-    resources: [inferenceservices, inferenceservices/scale]
+    resources: [inferenceservices, inferenceservices/scale, inferenceendpoints]
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]
 {{- end }}

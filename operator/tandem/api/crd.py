@@ -1,17 +1,20 @@
-"""The CustomResourceDefinition, generated from the models: `python -m tandem.api.crd`."""
+"""The CustomResourceDefinitions, generated from the models: `python -m tandem.api.crd [KIND]`."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any, Final
 
 import yaml
 from pydantic import BaseModel
 
 from tandem.api import names
+from tandem.api.endpoint import EndpointSpec, EndpointStatus
 from tandem.api.spec import Spec
 from tandem.api.status import Status
 
 FILE_NAME: Final = f"{names.PLURAL}.{names.GROUP}.yaml"
 Schema = dict[str, Any]
+Column = tuple[str, str, str]  # a title, a type and a path
 
 
 def schema_of(model: type[BaseModel]) -> Schema:
@@ -63,18 +66,14 @@ def _structural(node: Schema) -> Schema:
     return node
 
 
-def _resource_schema() -> Schema:
-    spec, status = _structural(schema_of(Spec)), _structural(schema_of(Status))
-    # Reading the scale subresource fails while its field is absent, and an HPA starts by reading it.
-    spec["properties"]["decode"]["default"] = {}
-    spec["properties"]["decode"]["properties"]["replicas"]["default"] = 1
+def _resource_schema(about: str, spec: Schema, status: Schema) -> Schema:
     # Without a status, kstatus would take a new object for a ready one.
     status["default"] = {"observedGeneration": -1}
     name = {"type": "string", "maxLength": names.MAX_NAME, "pattern": names.NAME_PATTERN}
     return {
         "type": "object",
-        "description": "A language model served by Tandem, from one pool or from prefill and decode pools.",
-        "required": ["spec"],
+        "description": about,
+        **({} if "default" in spec else {"required": ["spec"]}),
         "properties": {
             "apiVersion": {"type": "string"},
             "kind": {"type": "string"},
@@ -85,61 +84,81 @@ def _resource_schema() -> Schema:
     }
 
 
-def _columns() -> list[Schema]:
-    def condition(kind: str, key: str = "status") -> str:
-        return f'.status.conditions[?(@.type=="{kind}")].{key}'
+def _condition(kind: str, key: str = "status") -> str:
+    return f'.status.conditions[?(@.type=="{kind}")].{key}'
 
+
+def _columns(own: Sequence[Column], wide: Sequence[Column]) -> list[Schema]:
     shown = [
-        ("Ready", "string", condition("Ready")),
-        ("Reason", "string", condition("Ready", "reason")),
-        ("Prefill", "integer", ".status.prefill.ready"),
-        ("Decode", "integer", ".status.decode.ready"),
+        ("Ready", "string", _condition("Ready")),
+        ("Reason", "string", _condition("Ready", "reason")),
+        *own,
         ("URL", "string", ".status.url"),
         ("Age", "date", ".metadata.creationTimestamp"),
     ]
-    wide = [
-        ("Available", "string", condition("Available")),
-        ("KVTransfer", "string", condition("KVTransfer")),
-        ("Model", "string", ".spec.model.uri"),
-        ("Version", "string", ".status.engineVersion"),
-        ("Message", "string", condition("Ready", "message")),
-    ]
     return [
         {"name": name, "type": kind, "jsonPath": path, "priority": priority}
-        for priority, columns in enumerate((shown, wide))
+        for priority, columns in enumerate(
+            (shown, [*wide, ("Message", "string", _condition("Ready", "message"))])
+        )
         for name, kind, path in columns
     ]
 
 
 def definition() -> Schema:
+    spec, status = _structural(schema_of(Spec)), _structural(schema_of(Status))
+    # Reading the scale subresource fails while its field is absent, and an HPA starts by reading it.
+    spec["properties"]["decode"]["default"] = {}
+    spec["properties"]["decode"]["properties"]["replicas"]["default"] = 1
     scale = {
         "specReplicasPath": ".spec.decode.replicas",
         "statusReplicasPath": ".status.decode.replicas",
         "labelSelectorPath": ".status.decode.selector",
     }
+    pools = [("Prefill", "integer", ".status.prefill.ready"), ("Decode", "integer", ".status.decode.ready")]
+    wide = [
+        ("Available", "string", _condition("Available")),
+        ("KVTransfer", "string", _condition("KVTransfer")),
+        ("Model", "string", ".spec.model.uri"),
+        ("Version", "string", ".status.engineVersion"),
+    ]
+    about = "A language model served by Tandem, from one pool or from prefill and decode pools."
     version = {
-        "name": names.VERSION,
-        "served": True,
-        "storage": True,
         "subresources": {"status": {}, "scale": scale},
-        "additionalPrinterColumns": _columns(),
-        "schema": {"openAPIV3Schema": _resource_schema()},
+        "additionalPrinterColumns": _columns(pools, wide),
+        "schema": {"openAPIV3Schema": _resource_schema(about, spec, status)},
     }
+    return _definition(names.KIND, names.PLURAL, names.SHORT_NAME, version)
+
+
+def endpoint_definition() -> Schema:
+    spec, status = _structural(schema_of(EndpointSpec)), _structural(schema_of(EndpointStatus))
+    spec["default"] = {}
+    about = "One address for the models of many InferenceServices."
+    version = {
+        "subresources": {"status": {}},
+        "additionalPrinterColumns": _columns([("Services", "integer", ".status.services")], ()),
+        "schema": {"openAPIV3Schema": _resource_schema(about, spec, status)},
+    }
+    return _definition(names.ENDPOINT_KIND, names.ENDPOINT_PLURAL, names.ENDPOINT_SHORT_NAME, version)
+
+
+def _definition(kind: str, plural: str, short_name: str, version: Schema) -> Schema:
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{names.PLURAL}.{names.GROUP}"},
+        "metadata": {"name": f"{plural}.{names.GROUP}"},
         "spec": {
             "group": names.GROUP,
             "scope": "Namespaced",
             "names": {
-                "kind": names.KIND,
-                "listKind": f"{names.KIND}List",
-                "plural": names.PLURAL,
-                "singular": names.KIND.lower(),
-                "shortNames": [names.SHORT_NAME],
+                "kind": kind,
+                "listKind": f"{kind}List",
+                "plural": plural,
+                "singular": kind.lower(),
+                "shortNames": [short_name],
             },
-            "versions": [version],
+            "versions": [{"name": names.VERSION, "served": True, "storage": True} | version],
         },
     }
 
@@ -149,10 +168,11 @@ class _NoAliases(yaml.SafeDumper):
         return True
 
 
-def text() -> str:
-    body = yaml.dump(definition(), Dumper=_NoAliases, sort_keys=False, width=1000)
+def text(kind: str = names.KIND) -> str:
+    chosen = {names.KIND: definition, names.ENDPOINT_KIND: endpoint_definition}[kind]
+    body = yaml.dump(chosen(), Dumper=_NoAliases, sort_keys=False, width=1000)
     return f"# Generated by `python -m tandem.api.crd`. Edit the models, not this file.\n{body}"
 
 
 if __name__ == "__main__":
-    sys.stdout.write(text())
+    sys.stdout.write(text(*sys.argv[1:2]))

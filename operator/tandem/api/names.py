@@ -9,6 +9,9 @@ API_VERSION: Final = f"{GROUP}/{VERSION}"
 KIND: Final = "InferenceService"
 PLURAL: Final = "inferenceservices"
 SHORT_NAME: Final = "tdm"
+ENDPOINT_KIND: Final = "InferenceEndpoint"
+ENDPOINT_PLURAL: Final = "inferenceendpoints"
+ENDPOINT_SHORT_NAME: Final = "tdme"
 
 Role = Literal["prefill", "decode"]
 ROLES: Final[tuple[Role, ...]] = ("prefill", "decode")
@@ -17,6 +20,8 @@ MANAGED_BY: Final = "app.kubernetes.io/managed-by"
 MANAGER: Final = "tandem"
 MANAGED: Final = f"{MANAGED_BY}={MANAGER}"
 SERVICE_LABEL: Final = "tandem.dev/service"
+ENDPOINT_LABEL: Final = "tandem.dev/endpoint"
+OWNER_LABELS: Final = {KIND: SERVICE_LABEL, ENDPOINT_KIND: ENDPOINT_LABEL}
 ROLE_LABEL: Final = "tandem.dev/role"
 REVISION_LABEL: Final = "tandem.dev/revision"
 KV_KEY_LABEL: Final = "tandem.dev/kv-key"
@@ -28,6 +33,7 @@ RANK_LABEL: Final = "apps.kubernetes.io/pod-index"
 LEADER: Final = {MEMBER_LABEL: "true", RANK_LABEL: "0"}
 
 RESTART_ANNOTATION: Final = "tandem.dev/restart"
+SETTINGS_ANNOTATION: Final = "tandem.dev/settings"  # on routers
 
 ENGINE: Final = "engine"
 SIDECAR: Final = "sidecar"

@@ -8,9 +8,9 @@ import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, reduce
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from tandem.api import crd, names
@@ -61,6 +61,7 @@ _TYPES: Final = {
     "missing": ("is required", "add it"),
 }
 Location = Sequence[str | int]
+_Part = TypeVar("_Part", bound=BaseModel)
 
 
 def parse(raw: object) -> tuple[Service | None, list[Fault]]:
@@ -76,6 +77,14 @@ def parse(raw: object) -> tuple[Service | None, list[Fault]]:
     annotations = {k: v for k, v in _mapping(metadata.get("annotations")).items() if isinstance(v, str)}
     name, namespace, uid = (str(metadata.get(key) or "") for key in ("name", "namespace", "uid"))
     return Service(name, namespace or "default", spec, uid, annotations), faults
+
+
+def parse_part(model: type[_Part], raw: object) -> tuple[_Part | None, list[Fault]]:
+    """The `spec` of another kind."""
+    try:
+        return model.model_validate(_pruned(raw, _schema(model))), []
+    except ValidationError as error:
+        return None, [_fault(each, model) for each in error.errors()[:_MOST_FAULTS]]
 
 
 def suggest(word: object, known: Sequence[str]) -> str:
@@ -199,7 +208,7 @@ def _is_unquoted_word(error: ErrorDetails) -> bool:
     return error["loc"][-2:-1] == ("args",) and isinstance(error["input"], int | float)
 
 
-def _fault(error: ErrorDetails) -> Fault:
+def _fault(error: ErrorDetails, model: type[BaseModel] = Spec) -> Fault:
     location, kind, shown = error["loc"], error["type"], _show(error["input"])
     path = "spec" + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
     if path == "spec.model.name" and isinstance(error["input"], list):
@@ -209,14 +218,14 @@ def _fault(error: ErrorDetails) -> Fault:
     if kind in _TYPES:
         return Fault(path, *_TYPES[kind])
     if kind == "extra_forbidden":
-        known = list(_schema_at(location[:-1]).get("properties", ()))
+        known = list(_schema_at(location[:-1], model).get("properties", ()))
         near = difflib.get_close_matches(str(location[-1])[:100], known, n=1, cutoff=0.8)
-        fix = None if near else _misplaced(location)
+        fix = None if near or model is not Spec else _misplaced(location)
         return Fault(path, "is not a known field", fix or suggest(location[-1], known))
     if kind == "value_error":
         return Fault(path, f"{shown} is not valid", str(error["ctx"]["error"]))
     if kind == "string_pattern_mismatch":
-        about = _schema_at(location).get("description", "").rstrip(".")
+        about = _schema_at(location, model).get("description", "").rstrip(".")
         fix = f"write {about}" if location[-1] == "uri" else f"it must match {error['ctx']['pattern']}"
         return Fault(path, f"{shown} is not valid", fix)
     return Fault(path, f"{shown} is not valid", re.sub(r"^\w+ should", "it must", error["msg"]))
@@ -251,12 +260,12 @@ def _elsewhere(key: object) -> str | None:
 
 
 @cache
-def _schema() -> crd.Schema:
-    return crd.schema_of(Spec)
+def _schema(model: type[BaseModel] = Spec) -> crd.Schema:
+    return crd.schema_of(model)
 
 
-def _schema_at(location: Location) -> crd.Schema:
-    node = _schema()
+def _schema_at(location: Location, model: type[BaseModel]) -> crd.Schema:
+    node = _schema(model)
     for part in location:
         node = node.get("items", {}) if isinstance(part, int) else node.get("properties", {}).get(part, {})
     return node

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Final
 
 from tandem.api.crd import Schema, schema_of
+from tandem.api.endpoint import EndpointSpec, EndpointStatus
 from tandem.api.spec import Pool, Spec
 from tandem.api.status import Status
 
@@ -22,6 +23,14 @@ _ELSEWHERE: Final = {
     "quantity": "quantity",
     "auto": "integer or `auto`",
 }
+# Each with the start of the rows that an earlier table has.
+_TABLES: Final = (
+    ("spec", Spec, ()),
+    ("Pool", Pool, ()),
+    ("status", Status, ()),
+    ("InferenceEndpoint: spec", EndpointSpec, ("| `expose.",)),
+    ("InferenceEndpoint: status", EndpointStatus, ()),
+)
 
 
 def _type(node: Schema) -> str:
@@ -40,15 +49,17 @@ def _rows(node: Schema, prefix: str = "") -> Iterator[str]:
         yield f"| `{prefix}{name}` | {_type(field)} | {shown} | {field['description']} |\n"
         if "properties" in field and field.get("x-kind") not in _ELSEWHERE:
             yield from _rows(field, f"{prefix}{name}.")
+        elif field.get("items", {}).get("x-kind") in ("Tenant", "Requirement"):
+            yield from _rows(field["items"], f"{prefix}{name}[].")
 
 
 def refreshed(page: str) -> str:
     """The page with everything after its marker written anew."""
     head = "| Field | Type | Default | Meaning |\n| --- | --- | --- | --- |\n"
-    tables = (
-        f"\n## {title}\n\n{head}{''.join(_rows(schema_of(model)))}"
-        for title, model in (("spec", Spec), ("Pool", Pool), ("status", Status))
-    )
+    tables = []
+    for title, model, known in _TABLES:
+        rows = (row for row in _rows(schema_of(model)) if not row.startswith(known))
+        tables.append(f"\n## {title}\n\n{head}{''.join(rows)}")
     return page.partition(MARKER)[0] + MARKER + "".join(tables)
 
 

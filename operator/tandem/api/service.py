@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Final
 
 from tandem.api.core import EnvVar
-from tandem.api.names import ROLES, Role
+from tandem.api.names import KIND, ROLES, Role
 from tandem.api.rollout import Budget
 from tandem.api.sources import Source
 from tandem.api.spec import Gpu, Pool, Spec, Transfer, Vendor
@@ -40,6 +40,7 @@ class Service:
     # `parse` leaves it empty. `validate.check` resolves it, since that takes the engine's catalog and status.
     engine_version: str = ""
     connectors: Sequence[str] = ("nixl", "mooncake")  # only for `connector`
+    kind: str = KIND  # of the resource that owns its children. See api/endpoint.py
 
     @property
     def roles(self) -> tuple[Role, ...]:

@@ -25,6 +25,7 @@ from tandem.api.core import EnvFrom, EnvVar, Reference, Resources
 from tandem.api.gateway import Gateway
 from tandem.api.rollout import ONE_SOURCE_OF_REPLICAS, Autoscale, Budget, Rollout, Targets
 from tandem.api.sources import Uri
+from tandem.api.tenancy import Tenant, Tracing
 from tandem.api.topology import (
     Events,
     LabelValue,
@@ -297,7 +298,7 @@ class ApiKeySecret(Model):
     name: ObjectName
     """A Secret in the service's namespace."""
     key: DataKey = "api-keys"
-    """The key that holds the API keys, one a line."""
+    """The key that holds the API keys: on each line a key, or a tenant's name, a colon, a space and a key."""
 
 
 class Cors(Model):
@@ -373,6 +374,10 @@ class Spec(Model):
     """The pods that spread requests over the engines."""
     expose: Expose = Field(default_factory=Expose)
     """How clients reach the service."""
+    tenants: Annotated[list[Tenant], Field(max_length=2000)] = Field(default_factory=list)
+    """Priorities, weights and limits, by the names in the key file. Other names have the defaults."""
+    tracing: Tracing | None = None
+    """Has the routers send OpenTelemetry spans."""
     health: Health = Field(default_factory=Health)
     """Time-outs that sidecars enforce."""
     targets: Targets = Field(default_factory=Targets)

@@ -1,7 +1,7 @@
 """The resource's `status`. The API server drops any field that is not declared here."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Final, Literal
+from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import ConfigDict, Field, ValidationInfo, model_validator
 
@@ -23,7 +23,7 @@ class ConditionType:
     KV_OFFLOAD: Final = "KVOffload"
 
 
-class _StatusModel(Model):
+class StatusModel(Model):
     model_config = ConfigDict(validate_by_name=True)
 
     @model_validator(mode="before")
@@ -35,8 +35,17 @@ class _StatusModel(Model):
         known = {field.alias for field in cls.model_fields.values()}
         return {key: value for key, value in data.items() if key in known}
 
+    @classmethod
+    def of(cls, resource: Mapping[str, Any]) -> Self:
+        """The status of a resource that the API server has returned."""
+        return cls.model_validate(resource.get("status") or {}, context=_STORED)
 
-class PoolStatus(_StatusModel):
+    def to_json(self) -> dict[str, Any]:
+        fields = self.model_dump(by_alias=True, exclude_none=True)
+        return {key: value for key, value in fields.items() if value != []}
+
+
+class PoolStatus(StatusModel):
     desired: int | None = None
     """Replicas that the pool is to have: the spec's, or the autoscaler's choice."""
     replicas: int = 0
@@ -53,14 +62,14 @@ class PoolStatus(_StatusModel):
     """The label selector of the pool's pods."""
 
 
-class Failure(_StatusModel):
+class Failure(StatusModel):
     reason: str
     """The cause, in one word."""
     message: str
     """The cause, for people."""
 
 
-class RolloutStatus(_StatusModel):
+class RolloutStatus(StatusModel):
     attempt: str
     """A hash of the target revisions, and of the limits that the rollout runs under."""
     most_ready: int = 0
@@ -73,7 +82,7 @@ class RolloutStatus(_StatusModel):
     """Why it was rolled back."""
 
 
-class KvProof(_StatusModel):
+class KvProof(StatusModel):
     prefill: str
     """The pod that sent the KV."""
     decode: str
@@ -86,14 +95,14 @@ class KvProof(_StatusModel):
     """0 where the engine does not time a transfer."""
 
 
-class Restart(_StatusModel):
+class Restart(StatusModel):
     pod: str
     """The pod's name."""
     message: str
     """Its line in warnings."""
 
 
-class Condition(_StatusModel):
+class Condition(StatusModel):
     type: str
     """Available, Ready, Reconciling, Stalled, KVTransfer or KVOffload."""
     status: ConditionStatus
@@ -112,7 +121,7 @@ class Condition(_StatusModel):
         return self.status == "True"
 
 
-class Status(_StatusModel):
+class Status(StatusModel):
     observed_generation: int = -1
     """The generation that this status describes; -1 until the operator has seen the service."""
     accepted_spec: str | None = None
@@ -140,15 +149,6 @@ class Status(_StatusModel):
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
     """The service's state, as kstatus reads it."""
-
-    @classmethod
-    def of(cls, resource: Mapping[str, Any]) -> "Status":
-        """The status of an InferenceService that the API server has returned."""
-        return cls.model_validate(resource.get("status") or {}, context=_STORED)
-
-    def to_json(self) -> dict[str, Any]:
-        fields = self.model_dump(by_alias=True, exclude_none=True)
-        return {key: value for key, value in fields.items() if value != []}
 
     @property
     def roles(self) -> list[str]:

@@ -10,13 +10,13 @@ OVERVIEW: Final = (
 
 COMMANDS: Final[dict[str, tuple[str, ...]]] = {
     "validate": (
-        "check InferenceService files, offline",
+        "check InferenceService and InferenceEndpoint files, offline",
         "tandem validate -f qwen.yaml",
         "tandem validate -f qwen.yaml --gpu-memory 80Gi  # and that the model fits",
         "kubectl kustomize production | tandem validate -f -",
     ),
     "render": (
-        "print the objects that an InferenceService becomes, offline",
+        "print the objects that a service or an endpoint becomes, offline",
         "tandem render -f qwen.yaml",
         "tandem render -f qwen.yaml -n llm -o json",
     ),
@@ -31,7 +31,7 @@ COMMANDS: Final[dict[str, tuple[str, ...]]] = {
         "# Then begin a manifest with: # yaml-language-server: $schema=schema.json",
     ),
     "status": (
-        "show a service's pools, pods, KV pairs and problems",
+        "show a service's pools, pods, KV pairs and problems, or an endpoint's models",
         "tandem status qwen -n llm",
         "tandem status qwen --context production --watch",
     ),

@@ -53,7 +53,8 @@ def peer(text: str) -> tuple[str, int]:
     return host or "127.0.0.1", port
 
 
-def configure(parser: argparse.ArgumentParser, *, members_required: bool) -> None:
+def configure(parser: argparse.ArgumentParser, members: argparse._ActionsContainer | None = None) -> None:
+    """`members` is the group for that flag, if it has one."""
     add = parser.add_argument
     add(
         "--listen",
@@ -62,11 +63,10 @@ def configure(parser: argparse.ArgumentParser, *, members_required: bool) -> Non
         metavar="HOST:PORT",
         help="no host means every interface; the admin port is the next one (default: :8000)",
     )
-    add(
+    (members or parser).add_argument(
         "--members",
         type=lambda text: tuple(map(peer, text.split(","))),
         default=(),
-        required=members_required,
         metavar="NAME|HOST:PORT,...",
         help="the service's sidecars, as DNS names or addresses",
     )

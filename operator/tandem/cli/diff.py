@@ -113,7 +113,7 @@ def _read(
         manifests.report(errors)
         raise _Unusable(f"{source} has errors")
     found = {}
-    for manifest in loaded.manifests:
+    for manifest in (each for each in loaded.manifests if not each.is_endpoint):  # it has no engines
         raw = manifest.document.value
         stated = raw["metadata"].get("namespace") or namespace or "default"
         key = Key(str(stated), str(manifest.name))

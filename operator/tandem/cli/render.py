@@ -6,19 +6,22 @@ import json
 import re
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import yaml
 
 from tandem import __version__
+from tandem.api.endpoint import Endpoint
 from tandem.api.service import Service
 from tandem.api.status import Status
 from tandem.cli import installation
 from tandem.cli.files import manifests
 from tandem.kube.objects import Object
 from tandem.kube.ownership import with_owner_and_hash
+from tandem.plan.endpoint.table import offer_for, table_for
 from tandem.plan.rollout.target import pool_size
 from tandem.render.budgets import budgets
+from tandem.render.endpoint import endpoint_children
 from tandem.render.image import TandemImage
 from tandem.render.pool import freeze, workloads
 from tandem.render.shared import shared
@@ -42,11 +45,15 @@ def run(args: argparse.Namespace) -> int:
     if not loaded.valid:
         return 1
     image = TandemImage(args.image, registry_prefix=args.registry_prefix)
-    children = (
+    of_services = (
         child
         for each in loaded.manifests
         if each.service
         for child in _children(each.service, Status.of(each.document.value), image)
+    )
+    endpoints = (each.endpoint for each in loaded.manifests if each.endpoint)
+    children = itertools.chain(
+        of_services, *(_of_endpoint(each, loaded.manifests, image) for each in endpoints)
     )
     if args.output == "json":
         _print_list(children)
@@ -72,6 +79,20 @@ def _children(service: Service, status: Status, image: TandemImage) -> Iterator[
     children = itertools.chain(shared(service, image), budgets(service, service.roles), *pools)
     # Only a service that was read from a cluster has a UID, and so can own anything.
     return (with_owner_and_hash(child, service) for child in children) if service.uid else children
+
+
+def _of_endpoint(endpoint: Endpoint, given: Sequence[manifests.Manifest], image: TandemImage) -> list[Object]:
+    """It serves the services that were given with it. The earlier one keeps a name."""
+    offers = [
+        offer_for(each.service, each.document.value["metadata"].get("labels") or {}, f"{number:09}")
+        for number, each in enumerate(given)
+        if each.service and each.service.namespace in endpoint.namespaces
+    ]
+    table = table_for(endpoint, offers)
+    children = endpoint_children(endpoint, image, table.services, table.extra_routes)
+    return (
+        [with_owner_and_hash(child, endpoint.front) for child in children] if endpoint.front.uid else children
+    )
 
 
 class _Dumper(yaml.SafeDumper):

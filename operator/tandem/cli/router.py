@@ -3,11 +3,18 @@
 import argparse
 
 from tandem.cli import dataplane
+from tandem.proxy.endpoint.app import Endpoint
 from tandem.proxy.router.app import Router
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    dataplane.configure(parser, members_required=True)
+    source = parser.add_mutually_exclusive_group(required=True)
+    dataplane.configure(parser, members=source)
+    source.add_argument(
+        "--endpoint",
+        action="store_true",
+        help="pass requests on by their model, to the services in --settings",
+    )
     parser.add_argument(
         "--policy", choices=["prefix", "leastLoad"], help=f"default: {dataplane.DEFAULTS.policy}"
     )
@@ -22,4 +29,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     options = dataplane.options(args, always_hand_off=True if args.min_prompt_tokens == 0 else None)
+    if args.endpoint:
+        return dataplane.run(lambda: Endpoint(options))
     return dataplane.run(lambda: Router(options))

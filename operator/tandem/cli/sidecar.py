@@ -35,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="HOST:PORT",
         help="the engine (default: 127.0.0.1:8200)",
     )
-    dataplane.configure(parser, members_required=False)
+    dataplane.configure(parser)
     add(
         "--startup-timeout",
         type=timeout,

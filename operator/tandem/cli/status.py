@@ -2,18 +2,19 @@
 
 import argparse
 import asyncio
+import contextlib
 import json
 import sys
 from collections.abc import Iterator
 from typing import Final
 
 from tandem.api.status import ConditionType
-from tandem.cli.cluster import remote, target
+from tandem.cli.cluster import endpoint_report, remote, target
 from tandem.cli.cluster.report import report
 from tandem.cli.colour import coloured
 from tandem.cli.table import printable, table
-from tandem.kube.client import ClusterError
-from tandem.kube.objects import Object
+from tandem.kube.client import Cluster, ClusterError
+from tandem.kube.objects import Key, Object
 from tandem.plan.latency.advice import shown
 from tandem.plan.observe import reasons
 from tandem.plan.observe.kv_transfer import size
@@ -44,8 +45,7 @@ async def _run(args: argparse.Namespace) -> None:
     async with target.connected(args) as (cluster, key):
         while True:
             try:
-                service, pods = await remote.read_service(cluster, key)
-                text = _formatted(report(service, pods, await remote.read_routers(cluster, pods)), args)
+                text = _formatted(await _read(cluster, key), args)
             except ClusterError as error:
                 # A watch rides out a lost connection, but not a deletion or a refusal.
                 if not last or 400 <= error.status < 429:
@@ -61,10 +61,22 @@ async def _run(args: argparse.Namespace) -> None:
             await asyncio.sleep(INTERVAL)
 
 
+async def _read(cluster: Cluster, key: Key) -> Object:
+    try:
+        service, pods = await remote.read_service(cluster, key)
+    except ClusterError as error:
+        if error.status == 404:
+            with contextlib.suppress(ClusterError):  # the user may have no right to endpoints
+                if endpoint := await endpoint_report.read_endpoint(cluster, key):
+                    return endpoint
+        raise
+    return report(service, pods, await remote.read_routers(cluster, pods))
+
+
 def _formatted(found: Object, args: argparse.Namespace) -> str:
     if args.output == "json":
         return json.dumps(found, indent=None if args.watch else 2)
-    return coloured(as_text(found), sys.stdout)
+    return coloured(endpoint_report.as_text(found) if "models" in found else as_text(found), sys.stdout)
 
 
 def as_text(found: Object) -> str:

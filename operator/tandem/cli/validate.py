@@ -48,18 +48,23 @@ def run(args: argparse.Namespace) -> int:
     for manifest in loaded.manifests:
         pools, faults = _fit(survey, manifest) if survey else ([], [])
         loaded.findings.extend(map(manifest.finding, faults))
-        valid = manifest.service is not None and all(fault.severity != "error" for fault in faults)
+        valid = bool(manifest.service or manifest.endpoint) and all(
+            fault.severity != "error" for fault in faults
+        )
         results.append((manifest, valid, pools))
     if args.output == "json":
-        services = [_entry(*result) for result in results]
+        services = [_entry(*result) for result in results if not result[0].is_endpoint]
+        endpoints = [_entry(*result) for result in results if result[0].is_endpoint]
         findings = [dataclasses.asdict(each) for each in loaded.findings]
-        print(json.dumps({"valid": loaded.valid, "services": services, "findings": findings}, indent=2))
+        found = {"valid": loaded.valid, "services": services, "endpoints": endpoints, "findings": findings}
+        print(json.dumps(found, indent=2))
     else:
         manifests.report(loaded.findings)
         for manifest, valid, pools in results:
             if valid or pools:
                 verdict = f"{manifest.name} {'is valid' if valid else 'cannot run as it is'}"
-                verdict += ", but whether its model fits is not known" if survey and not pools else ""
+                is_unknown = survey and manifest.service and not pools
+                verdict += ", but whether its model fits is not known" if is_unknown else ""
                 print(printable([f"{manifest.document.file}: {verdict}", *_table(pools)]))
     return 0 if loaded.valid else 1
 

@@ -82,7 +82,14 @@ class ClusterCache:
         return [child for child in found if owns(service, child)]
 
     def pods(self, key: Key) -> list[Object]:
-        return unfinished(self._pods.of(key))
+        return unfinished(pod for pod in self._pods.of(key) if label(pod, names.SERVICE_LABEL))
+
+    def endpoint_pods(self, key: Key) -> list[Object]:
+        return unfinished(pod for pod in self._pods.of(key) if not label(pod, names.SERVICE_LABEL))
+
+    @property
+    def is_complete(self) -> bool:
+        return all(watch.synced.is_set() for watch in self.watches) and self._services.has_all()
 
     def events(self, pods: list[Object]) -> list[Object]:
         return [event for pod in pods for event in self._events_of(key_of(pod))]
@@ -120,7 +127,7 @@ def _of_pods(selector: str) -> dict[str, str]:
 
 
 def _service_of_pod(pod: Object) -> Key | None:
-    name = label(pod, names.SERVICE_LABEL)
+    name = label(pod, names.SERVICE_LABEL) or label(pod, names.ENDPOINT_LABEL)
     return Key(pod["metadata"]["namespace"], name) if name else None
 
 

@@ -117,6 +117,7 @@ class ServiceCache:
     def __init__(self, cluster: Cluster, namespace: str | None, changed: Callable[[Key], None]) -> None:
         self.services: dict[Key, Object] = {}
         self._changed = changed
+        self._has_caught_up = False
         self._last_observed: dict[Key, int] = {}
         self._known_services = Store(key_of, self._forget_if_missing)
         self.watch = Watch(
@@ -128,6 +129,11 @@ class ServiceCache:
             trim=_name_only,
             on_listed=self._forget_missing,
         )
+
+    def has_all(self) -> bool:
+        """Whether kopf has once caught up with the second watch's list."""
+        self._has_caught_up = self._has_caught_up or self._known_services.groups() <= self.services.keys()
+        return self._has_caught_up
 
     def observed(self, service: Object) -> None:
         """For a watch event. Those come in order, so their versions go back only after an etcd restore."""

@@ -10,6 +10,7 @@ from typing import Final
 
 from tandem.controller import logs
 from tandem.controller.cache import ClusterCache
+from tandem.controller.endpoints import Endpoints
 from tandem.controller.kopf_adapter import watch_services
 from tandem.controller.metrics import Metrics, OperatorState
 from tandem.controller.nodes import NodeCache
@@ -24,6 +25,7 @@ from tandem.render.monitor import Monitoring
 log = logging.getLogger(__name__)
 
 WORKERS: Final = 8
+ENDPOINT_WORKERS: Final = 2
 
 
 class LeaderSession:
@@ -45,7 +47,8 @@ class LeaderSession:
         self._poller = RouterPoller(self._queue.add, polls=metrics.polls)
         # By namespace; None stands for all.
         scopes: Sequence[str | None] = namespaces or [None]
-        self._caches = {scope: ClusterCache(cluster, scope, self._queue.add) for scope in scopes}
+        self._caches = {scope: ClusterCache(cluster, scope, self._on_change) for scope in scopes}
+        self._endpoints = Endpoints(cluster, self._caches, image, monitoring)
         self._nodes = NodeCache(cluster, self._queue.add) if watch_nodes else None
         self._node_watches = [self._nodes.watch] if self._nodes else []
         self._watches = [*self._node_watches, *(w for cache in self._caches.values() for w in cache.watches)]
@@ -57,6 +60,9 @@ class LeaderSession:
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(self._queue.run(WORKERS))]
                 tasks += [group.create_task(watch.run()) for watch in self._watches]
+                # Nothing waits for these: an installation may have neither their CRD nor the rights.
+                tasks += [group.create_task(watch.run()) for watch in self._endpoints.watches]
+                tasks.append(group.create_task(self._endpoints.queue.run(ENDPOINT_WORKERS)))
                 for scope, cache in self._caches.items():
                     tasks.append(group.create_task(self._start_reconciling(scope, cache)))
                 await watch_services(self._cluster, self._namespaces, self._on_service_event, stop)
@@ -78,7 +84,7 @@ class LeaderSession:
         return OperatorState(
             is_leader=True,
             queue_depth=self._queue.depth,
-            failing_services=self._queue.failing,
+            failing_services=self._queue.failing + self._endpoints.queue.failing,
             failing_watches=sum(bool(watch.error) for watch in self._watches),
             services=[service for cache in caches for service in cache.services.values()],
         )
@@ -101,6 +107,11 @@ class LeaderSession:
     def _scope(self, key: Key) -> str | None:
         return key.namespace if self._namespaces else None
 
+    def _on_change(self, key: Key) -> None:
+        """The caches do not tell the children of a service from those of an endpoint."""
+        self._queue.add(key)
+        self._endpoints.child_changed(key)
+
     def _on_service_event(self, service: Object, is_deleted: bool) -> None:
         key = key_of(service)
         cache = self._caches[self._scope(key)]
@@ -118,4 +129,5 @@ class LeaderSession:
         with self._metrics.duration.time(), self._metrics.failed.count_exceptions():
             again = await reconciler.reconcile(key)
         self._metrics.succeeded.inc()
+        self._endpoints.service_changed(key)
         return again

@@ -209,7 +209,7 @@ class Reconciler:
             for write in writes:
                 child = write.wanted
                 for pod in shrink.pods_to_remove(snapshot, child, plan.spares):
-                    await self._writer.set_deletion_cost(pod, shrink.deletion_cost(snapshot.now))
+                    await self._writer.annotate(pod, shrink.DELETION_COST, shrink.deletion_cost(snapshot.now))
                 await self._writer.apply(write)
                 if write.is_repair:
                     await self._writer.event(snapshot.resource, events.repaired(child), snapshot.timestamp)
@@ -217,6 +217,7 @@ class Reconciler:
             if refusal := blockers.refused(child, error.status, str(error)):
                 return [refusal]
             raise
+        await self._writer.refresh_settings(writes, snapshot.pods)
         for child in plan.prune:
             await self._writer.delete(child)
         return []

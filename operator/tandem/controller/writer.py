@@ -4,16 +4,17 @@ import json
 import logging
 import re
 import uuid
+from collections.abc import Sequence
 from typing import Final
 
+from tandem.api import names
 from tandem.api.status import Status
 from tandem.controller.cache import ClusterCache
 from tandem.kube import ownership
 from tandem.kube.client import Cluster, ClusterError
-from tandem.kube.kinds import CHILDREN, EVENT, INFERENCE_SERVICE, POD
-from tandem.kube.objects import Object, key_of, name_of, title
+from tandem.kube.kinds import CHILDREN, EVENT, INFERENCE_SERVICE, POD, Kind
+from tandem.kube.objects import Object, annotations, key_of, name_of, node_of, role_of, title
 from tandem.plan.rollout.children import Write
-from tandem.plan.rollout.shrink import DELETION_COST
 from tandem.plan.status.events import Event
 
 log = logging.getLogger(__name__)
@@ -70,9 +71,9 @@ class Writer:
         self._cache.stores[child["kind"]].forget(child["metadata"]["uid"])
         log.info("deleted %s", title(child))
 
-    async def set_deletion_cost(self, pod: Object, cost: str) -> None:
-        """Only a preference, so the pool shrinks all the same if this fails."""
-        patch = {"metadata": {"annotations": {DELETION_COST: cost}}}
+    async def annotate(self, pod: Object, key: str, value: str) -> None:
+        """Only ever a hint to Kubernetes, so the reconcile goes on if this fails."""
+        patch = {"metadata": {"annotations": {key: value}}}
         try:
             await self._cluster.call(
                 "PATCH",
@@ -82,21 +83,35 @@ class Writer:
                 content_type="application/merge-patch+json",
             )
         except ClusterError as error:
-            log.warning("cannot mark %s as the first to go: %s", title(pod), error)
+            log.warning("cannot set %s on %s: %s", key, title(pod), error)
+
+    async def refresh_settings(self, applied: Sequence[Write], pods: Sequence[Object]) -> None:
+        """The kubelet refreshes a ConfigMap's files once a minute, and at once when their pod changes."""
+        for write in applied:
+            if write.live and write.wanted["kind"] == "ConfigMap":
+                version = annotations(write.wanted)[ownership.HASH_ANNOTATION]
+                for pod in (pod for pod in pods if role_of(pod) == names.ROUTER and node_of(pod)):
+                    await self.annotate(pod, names.SETTINGS_ANNOTATION, version)
 
     async def status(self, service: Object, status: Status) -> None:
-        """Fails with 409 if the service has changed, since status was made from that copy."""
-        version = service["metadata"]["resourceVersion"]
-        patch = [
-            {"op": "replace", "path": "/metadata/resourceVersion", "value": version},
-            {"op": "add", "path": "/status", "value": status.to_json()},
-        ]
-        path = INFERENCE_SERVICE.path(*key_of(service)) + "/status"
-        written = await self._cluster.call(
-            "PATCH", path, patch, query=_AS_US, content_type="application/json-patch+json"
-        )
+        written = await self.patch_status(INFERENCE_SERVICE, service, status.to_json())
         if key_of(service) in self._cache.services:
             self._cache.remember(written)
+
+    async def patch_status(self, kind: Kind, resource: Object, status: Object) -> Object:
+        """Fails with 409 if the resource has changed, since status was made from that copy."""
+        patch = [
+            {
+                "op": "replace",
+                "path": "/metadata/resourceVersion",
+                "value": resource["metadata"]["resourceVersion"],
+            },
+            {"op": "add", "path": "/status", "value": status},
+        ]
+        path = kind.path(*key_of(resource)) + "/status"
+        return await self._cluster.call(
+            "PATCH", path, patch, query=_AS_US, content_type="application/json-patch+json"
+        )
 
     async def event(self, service: Object, event: Event, now: str) -> None:
         metadata = service["metadata"]

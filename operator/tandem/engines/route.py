@@ -14,6 +14,7 @@ class Route:
     streams: bool | None = None  # None: if the body says `stream`
     last_event: bytes = b""  # a stream that ends without this was cut
     error_event: bytes = b""  # the name that an error event needs, if clients skip those without one
+    has_stream_options: bool = False  # a stream tells its usage only if they ask for it
     opaque: bool = False  # its body need not be JSON
     takes_form: bool = False  # its body may be multipart/form-data
     drops_body: bool = False  # it needs none, and the engine is sent none

@@ -10,6 +10,7 @@ from tandem.engines.route import Route
 from tandem.engines.wire import Patterns
 
 MODELS: Final = Route("models", b"GET", computes=False, prompted=False)
+ONE_MODEL: Final = (re.compile(rb"/v1/models/.+"), MODELS)
 RESPONSES: Final = Route("responses")
 EMBEDDINGS: Final = Route("embeddings", prompted=False)
 RERANK: Final = Route("rerank", prompted=False)
@@ -19,8 +20,8 @@ TRANSCRIPTIONS: Final = Route("transcriptions", prompted=False, takes_form=True)
 TRANSLATIONS: Final = Route("translations", prompted=False, takes_form=True)
 
 OPENAI_ROUTES: Final[Mapping[bytes, Route]] = {
-    b"/v1/completions": Route("completions", last_event=b"[DONE]"),
-    b"/v1/chat/completions": Route("chat", last_event=b"[DONE]"),
+    b"/v1/completions": Route("completions", last_event=b"[DONE]", has_stream_options=True),
+    b"/v1/chat/completions": Route("chat", last_event=b"[DONE]", has_stream_options=True),
     b"/v1/responses": RESPONSES,
     b"/v1/messages": Route("messages", last_event=b"message_stop", error_event=b"error", has_hints=True),
     b"/v1/embeddings": EMBEDDINGS,

@@ -109,6 +109,14 @@ class MaxLength:
     pattern: re.Pattern[bytes]  # its first group is the number
 
 
+@dataclass(frozen=True, slots=True)
+class Priorities:
+    """Of an engine that schedules by the body's `priority`."""
+
+    is_lowest_first: bool
+    header: bytes = b""  # that would win over it
+
+
 MAX_MODEL_LEN = MaxLength(b"/v1/models", re.compile(rb'"max_model_len": ?(\d+)'))
 
 
@@ -137,6 +145,8 @@ class Wire:
     handoff: Handoff | None = None
     restream: Restreaming | None = None
     resume: Resuming | None = None
+    tells_usage_if_asked: bool = False  # in a stream of chat or completions, by `stream_options`
+    priorities: Priorities | None = None
 
 
 class Forbidden(Exception):

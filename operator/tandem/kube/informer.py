@@ -5,7 +5,7 @@ import logging
 import random
 import time
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, KeysView, Mapping
 from typing import Final
 
 import msgspec
@@ -53,6 +53,9 @@ class Store:
         """Copies, which the caller may change."""
         held = self._groups.get(group, ())
         return [msgspec.json.decode(zlib.decompressobj(zdict=self._sample).decompress(p.data)) for p in held]
+
+    def groups(self) -> KeysView[Key]:
+        return self._groups.keys()
 
     def group_of(self, uid: str) -> Key | None:
         return self._objects[uid].group if uid in self._objects else None

@@ -24,6 +24,9 @@ class Kind:
 
 
 INFERENCE_SERVICE: Final = Kind("serving.tandem.dev/v1alpha1", "InferenceService", "inferenceservices")
+INFERENCE_ENDPOINT: Final = Kind(
+    INFERENCE_SERVICE.api_version, "InferenceEndpoint", "inferenceendpoints", absent_on=404
+)
 POD: Final = Kind("v1", "Pod", "pods")
 NODE: Final = Kind("v1", "Node", "nodes", absent_on=403)
 EVENT: Final = Kind("v1", "Event", "events")

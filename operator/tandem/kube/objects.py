@@ -93,5 +93,6 @@ def owns(service: Object, obj: Object) -> bool:
     if owner := controller_of(obj):
         return bool(owner["uid"] == service["metadata"]["uid"])
     made_for = annotations(obj).get(OWNER_ANNOTATION)
-    is_namesake = bool(made_for) and label(obj, names.SERVICE_LABEL) == name_of(service)
+    own_label = names.OWNER_LABELS[service.get("kind", names.KIND)]
+    is_namesake = bool(made_for) and label(obj, own_label) == name_of(service)
     return is_namesake or made_for == service["metadata"]["uid"]

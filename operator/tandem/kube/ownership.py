@@ -24,7 +24,7 @@ def with_owner_and_hash(child: Object, service: Service) -> Object:
     """The child as it is applied: owned by the service, and carrying its own hash."""
     owner = {
         "apiVersion": names.API_VERSION,
-        "kind": names.KIND,
+        "kind": service.kind,
         "name": service.name,
         "uid": service.uid,
         "controller": True,

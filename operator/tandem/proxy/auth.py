@@ -8,56 +8,74 @@ which revision uses which.
 import codecs
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from hashlib import blake2s
-from hmac import compare_digest
 from pathlib import Path
 from typing import Final
 
+from msgspec.structs import replace
+
 from tandem.proxy.live import LiveFile
 from tandem.proxy.relay.headers import Headers
-from tandem.state import KeyCount
+from tandem.state import DEFAULT_TENANT, KeyCount, Tenant
 
 log = logging.getLogger(__name__)
 
-_LINE: Final = re.compile(rb"(?:[\w.-]{1,63}:[ \t]+)?([\x21-\x7e]+)")
+_LINE: Final = re.compile(rb"(?:([\w.-]{1,63}):[ \t]+)?([\x21-\x7e]+)")
 _SHORT_KEY: Final = 16
+_MOST_NAMED: Final = 8
 
 
 class Keys:
     """A key file: on each line a key, a name and a key, or a comment. With no key, nobody gets in."""
 
     def __init__(self, text: bytes) -> None:
-        lines = [line.strip() for line in text.removeprefix(codecs.BOM_UTF8).splitlines()]
-        matches = [_LINE.fullmatch(line) for line in lines if line and not line.startswith(b"#")]
-        # In `search: #none`, a comment stands where the key should.
-        keys = [m[1] for m in matches if m and not m[1].startswith(b"#")]
-        self.count = KeyCount(len(keys), sum(len(key) < _SHORT_KEY for key in keys), len(matches) - len(keys))
+        # By digest, so that the time of a look-up says nothing about any key.
+        self._tenants: dict[bytes, str] = {}
+        keys: list[bytes] = []
+        ignored: list[int] = []
+        for number, written in enumerate(text.removeprefix(codecs.BOM_UTF8).splitlines(), 1):
+            line = written.strip()
+            if line and not line.startswith(b"#"):
+                key = self._add(line)
+                keys += [key] if key else []
+                ignored += [] if key else [number]
+        self.names = frozenset(self._tenants.values())
+        short = sum([len(each) < _SHORT_KEY for each in keys])
+        self.count = KeyCount(len(keys), short, len(ignored), tuple(ignored[:_MOST_NAMED]), len(self.names))
         # Skipping a line, unlike refusing the file, cannot keep a revoked key alive.
-        if self.count.ignored:
+        if ignored:
             log.warning(
-                "%d lines of the API keys are not `KEY` or `NAME: KEY`, and are ignored", self.count.ignored
+                "%d lines of the API keys are ignored, the first being line %d: write `KEY` or `NAME: KEY`, "
+                "and give a key to one name only",
+                len(ignored),
+                ignored[0],
             )
         if not keys:
             log.warning("there is no API key, so every request is refused")
-        self._digests = [blake2s(key).digest() for key in keys]
-        self.secret = min(self._digests, default=b"")  # the same for all who have this file
+        self.secret = min(self._tenants, default=b"")  # the same for all who have this file
         self.first = keys[0] if keys else b""
 
-    def admit(self, headers: Headers) -> bool:
-        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        if (scheme == b"Bearer" or scheme.lower() == b"bearer") and self._is_known(token):
-            return True
-        return b"x-api-key" in headers and self._is_known(headers[b"x-api-key"])
+    def _add(self, line: bytes) -> bytes:
+        """Returns the key, if the line has one that is no other tenant's."""
+        found = _LINE.fullmatch(line)
+        if not found or found[2].startswith(
+            b"#"
+        ):  # in `search: #none`, a comment stands where the key should
+            return b""
+        name, key = found[1].decode() if found[1] else DEFAULT_TENANT, bytes(found[2])
+        return key if self._tenants.setdefault(blake2s(key).digest(), name) == name else b""
 
-    def _is_known(self, offered: bytes) -> bool:
-        # Digests have one length, and all are compared, so the time taken says nothing about any key.
-        digest = blake2s(offered.strip()).digest()
-        found = False
-        for known in self._digests:
-            found |= compare_digest(digest, known)
-        return found
+    def tenant_of(self, headers: Headers) -> str:
+        """Empty if the request has no valid key."""
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        if (scheme == b"Bearer" or scheme.lower() == b"bearer") and (tenant := self._owner(token)):
+            return tenant
+        return self._owner(headers[b"x-api-key"]) if b"x-api-key" in headers else ""
+
+    def _owner(self, offered: bytes) -> str:
+        return self._tenants.get(blake2s(offered.strip()).digest(), "")
 
 
 class Keyring:
@@ -73,8 +91,15 @@ class Keyring:
         self.secret = self.last_secret = self._own.value.secret if self._own else b""
 
     @property
-    def count(self) -> KeyCount | None:
-        return self._own.value.count if self._own else None
+    def has_tenants(self) -> bool:
+        """More than one."""
+        return self._own is not None and len(self._own.value.names) > 1
+
+    def count(self, stated: Sequence[Tenant]) -> KeyCount | None:
+        if self._own is None:
+            return None
+        keyless = [each.name for each in stated if each.name not in self._own.value.names]
+        return replace(self._own.value.count, keyless=tuple(keyless[:_MOST_NAMED]))
 
     def reload(self, file_names: Mapping[str, str]) -> None:
         """Reads the files again. `file_names` is `Settings.key_files`."""
@@ -92,10 +117,12 @@ class Keyring:
                 with suppress(OSError):  # it is our own file, or its Secret has been deleted
                     self._others[name] = LiveFile(self._folder / name, Keys)
 
-    def admit(self, headers: Headers) -> bool:
-        if self._is_open or (self._own and self._own.value.admit(headers)):
-            return True
-        return any(file.value.admit(headers) for file in self._others.values())
+    def tenant_of(self, headers: Headers) -> str:
+        """Empty if the request is not to be let in."""
+        tenant = self._own.value.tenant_of(headers) if self._own else ""
+        for file in self._others.values():
+            tenant = tenant or file.value.tenant_of(headers)
+        return tenant or (DEFAULT_TENANT if self._is_open else "")
 
     def own_credentials(self) -> Headers:
         """For a request that this process makes up itself."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import resource
 import signal
 from abc import ABC, abstractmethod
@@ -21,6 +22,9 @@ from tandem.proxy.relay.limits import Limits
 from tandem.proxy.relay.server import Server
 from tandem.proxy.runtime import Runtime
 
+log = logging.getLogger(__name__)
+
+_SETTLE_SECONDS: Final = 3.0  # after SIGTERM, until the Service has stopped sending us connections
 _TICKS_PER_SWEEP: Final = 5
 _KEPT_BLOCK: Final = 2 << 20
 
@@ -117,3 +121,25 @@ class Proxy(ABC):
             heap.trim_after_burst(self.server.bodies)
             self.runtime.reload()
             self._apply_limits()
+
+
+class EntryPoint(Proxy):
+    """One that clients call through a Service: a router, or an endpoint."""
+
+    def __init__(self, runtime: Runtime, pipeline: Pipeline) -> None:
+        super().__init__(runtime, pipeline)
+        self.is_draining = False
+
+    async def shut_down(self) -> None:
+        self.is_draining = True
+        await asyncio.sleep(_SETTLE_SECONDS)
+        self.server.listener.close()
+        log.info(
+            "no longer listening, with %d requests in flight",
+            sum([each.busy for each in self.server.connections]),
+        )
+        await asyncio.sleep(TICK)  # for the request on a connection that was accepted last
+        # A router cannot hand its streams over, and holds no GPU. So it waits, unless a flag says not to.
+        settings, is_told = self.runtime.settings, "drain_timeout" in self.runtime.options.overrides
+        longest = settings.drain_timeout if is_told else settings.request_timeout
+        await wait_until(lambda: not self.server.busy, longest)

@@ -5,7 +5,6 @@ import logging
 import os
 import queue
 import threading
-import time
 from typing import Final
 
 import msgspec
@@ -69,7 +68,7 @@ def configure() -> None:
     logging.basicConfig(level=logging.INFO, handlers=[_JsonHandler()], format="%(message)s")
 
 
-class _Access(msgspec.Struct, rename="camel", omit_defaults=True, gc=False):
+class AccessLine(msgspec.Struct, rename="camel", omit_defaults=True, gc=False):
     time: float
     request_id: str
     route: str
@@ -77,21 +76,30 @@ class _Access(msgspec.Struct, rename="camel", omit_defaults=True, gc=False):
     ms: int
     upstream: str = ""
     error: str = ""
+    # A router's.
+    tenant: str = ""
+    model: str = ""
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    completion_tokens: int | None = None
+    estimated: bool = False  # the engine did not tell the counts
+    prefill_pod: str = ""
+    queue_ms: int | None = None
+    prefill_ms: int | None = None
+    transfer_ms: int | None = None
+    first_token_ms: int | None = None
+    trace_id: str = ""
 
 
 class AccessLog:
     """A line for each request. Lines are written in batches: a write costs a tenth of a whole request."""
 
     def __init__(self) -> None:
-        self._lines: list[_Access] = []
+        self._lines: list[AccessLine] = []
         self._encoder = msgspec.json.Encoder()
 
-    def add(
-        self, request_id: bytes, route: str, status: int, seconds: float, upstream: str, error: str
-    ) -> None:
-        self._lines.append(
-            _Access(time.time(), request_id.decode(), route, status, int(seconds * 1000), upstream, error)
-        )
+    def add(self, line: AccessLine) -> None:
+        self._lines.append(line)
 
     def flush(self) -> None:
         if self._lines:

@@ -48,7 +48,7 @@ class Member(Pod):
         self.unreadable = ""  # why its `/state` cannot be used
 
     def view(self, ejected: str = "") -> MemberView:
-        state = msgspec.structs.replace(self.state, prefixes=())
+        state = msgspec.structs.replace(self.state, prefixes=(), tenants=())
         return MemberView(self.address, self.reachable, state, ejected)
 
 
@@ -71,6 +71,10 @@ class Members:
         self.by_address: dict[str, Member] = {}
         self.discovered = False  # DNS has given a definite answer
         self.dns_error = ""  # of the last look-up
+
+    @property
+    def poll_seconds(self) -> float:
+        return min(max(len(self.by_address) / self._polls_per_second, _FASTEST_POLL), _SLOWEST_POLL)
 
     def find(self, host: str, port: int) -> Member | None:
         address = join_address(host, port)
@@ -131,8 +135,7 @@ class Members:
         while member.reachable or member.pool.calls or self._is_listed(member):
             self._adopt(member, await self._poll(member))
             member.pool.sweep(monotonic())
-            pause = min(max(len(self.by_address) / self._polls_per_second, _FASTEST_POLL), _SLOWEST_POLL)
-            await asyncio.sleep(pause * random.uniform(0.8, 1.2))
+            await asyncio.sleep(self.poll_seconds * random.uniform(0.8, 1.2))
         del self.by_address[member.address]
         member.pool.close()
         member.admin.close()

@@ -53,19 +53,31 @@ class Metrics:
 
     def counter(self, name: str, help: str, *labels: str) -> Counts:
         counts: Counts = defaultdict(int, {} if labels else {(): 0})
-
-        def family() -> Metric:
-            metric = CounterMetricFamily(self._prefix + name, help, labels=labels)
-            for values, count in counts.items():
-                metric.add_metric([str(value) for value in values], count)
-            return metric
-
-        self._families.append(family)
+        self.totals(
+            name, help, labels, lambda: [(tuple(map(str, key)), float(n)) for key, n in counts.items()]
+        )
         return counts
 
     def total(self, name: str, help: str, read: Callable[[], float]) -> None:
         """A counter that is kept elsewhere."""
         self._families.append(lambda: CounterMetricFamily(self._prefix + name, help, value=read()))
+
+    def totals(
+        self,
+        name: str,
+        help: str,
+        labels: tuple[str, ...],
+        read: Callable[[], list[tuple[tuple[str, ...], float]]],
+    ) -> None:
+        """The same, with labels."""
+
+        def family() -> Metric:
+            metric = CounterMetricFamily(self._prefix + name, help, labels=labels)
+            for values, count in read():
+                metric.add_metric(values, count)
+            return metric
+
+        self._families.append(family)
 
     def gauge(self, name: str, help: str, read: Callable[[], float]) -> None:
         self._families.append(lambda: GaugeMetricFamily(self._prefix + name, help, value=read()))

@@ -9,14 +9,14 @@ import re
 from codecs import BOM_UTF8
 from collections.abc import Callable, Coroutine, Sequence
 from random import getrandbits
-from time import monotonic
+from time import monotonic, time
 from typing import Any, Final
 
 from tandem.engines.route import Route
 from tandem.engines.routes import extra_routes
 from tandem.engines.wire import Wire
 from tandem.proxy import form
-from tandem.proxy.logs import AccessLog
+from tandem.proxy.logs import AccessLine, AccessLog
 from tandem.proxy.relay.errors import HttpError
 from tandem.proxy.relay.exchange import Exchange
 from tandem.proxy.relay.headers import announces_body
@@ -51,7 +51,7 @@ class Pipeline:
         """Answers the request that `begin` made."""
         raise NotImplementedError
 
-    def end(self, request: Any, status: int, seconds: float) -> None:
+    def end(self, request: Any, status: int, seconds: float, line: AccessLine) -> None:
         """The request is over, however it went. The status is 499 if its client left."""
 
     def _identify_and_accept(self, exchange: Exchange) -> None:
@@ -61,10 +61,10 @@ class Pipeline:
     def accept(self, exchange: Exchange) -> None:
         is_health = exchange.path == _HEALTH
         # Bodies share one buffer, which a caller with no key must not be able to fill.
-        if not is_health or announces_body(exchange.headers):
-            self._authenticate(exchange)
+        tenant = self._authenticate(exchange) if not is_health or announces_body(exchange.headers) else ""
         if not is_health:
-            exchange.context = self.begin(exchange, self._match_route(exchange))
+            exchange.context = request = self.begin(exchange, self._match_route(exchange))
+            request.tenant = tenant
 
     def _identify(self, exchange: Exchange) -> None:
         offered = exchange.headers.get(b"x-request-id")
@@ -73,10 +73,12 @@ class Pipeline:
         )
         exchange.id = offered if offered and is_safe else b"%032x" % getrandbits(128)
 
-    def _authenticate(self, exchange: Exchange) -> None:
-        if not self.runtime.keys.admit(exchange.headers):
+    def _authenticate(self, exchange: Exchange) -> str:
+        """Returns the tenant."""
+        if not (tenant := self.runtime.keys.tenant_of(exchange.headers)):
             message = "Send a valid API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
             raise HttpError(401, "invalid_api_key", message, b"www-authenticate: Bearer\r\n")
+        return tenant
 
     def _match_route(self, exchange: Exchange) -> Route:
         route = self._find_route(exchange.path)
@@ -124,11 +126,13 @@ class Pipeline:
             metrics.refusals[error.code,] += 1
         else:
             metrics.duration.observe(seconds)
-        if isinstance(request, Request):
-            self.end(request, status, seconds)
-        self.access_log.add(
-            exchange.id, name, status, seconds, exchange.upstream, error.code if error else ""
+        code = error.code if error else ""
+        line = AccessLine(
+            time(), exchange.id.decode(), name, status, int(seconds * 1000), exchange.upstream, code
         )
+        if isinstance(request, Request):
+            self.end(request, status, seconds, line)
+        self.access_log.add(line)
 
 
 def _take_input(request: Request, exchange: Exchange) -> None:

@@ -15,6 +15,8 @@ from tandem.engines.route import Route
 from tandem.proxy.members import Member
 from tandem.proxy.relay.errors import HttpError
 from tandem.proxy.relay.headers import Headers
+from tandem.proxy.spending import Spending
+from tandem.proxy.usage import Usage
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -46,6 +48,11 @@ class Request:
         self.arrived = arrived
         self.first_token = self.last_token = 0.0
         self.later_tokens = 0  # how many came after the first
+        self.tenant = ""
+        self.usage = Usage()
+        self.prompt_tokens = 0  # by estimate, where a stage has needed one
+        self.spending: Spending | None = None  # its tenant's, if that has a limit
+        self.guess = 0  # the tokens that it counts for there while it runs
 
     @property
     def target(self) -> bytes:
@@ -55,6 +62,19 @@ class Request:
     def expects_stream(self) -> bool:
         streams = self.route.streams
         return self.asks_for_stream if streams is None else streams
+
+    def tokens_used(self) -> tuple[int, int]:
+        """Of the prompt and of the answer: what the engine said, or else an estimate and the events."""
+        usage, events = self.usage, self.later_tokens + 1 if self.first_token else 0
+        prompt = usage.prompt if usage.prompt >= 0 else self.prompt_tokens
+        return prompt, usage.completion if usage.completion >= 0 else events
+
+    def end_spending(self, now: float, *, has_cost: bool) -> None:
+        if self.spending:
+            prompt, completion = self.tokens_used()
+            tokens = prompt + completion if has_cost else 0
+            self.spending.end(self.guess, tokens, now, is_whole=has_cost and self.usage.completion >= 0)
+            self.spending = None
 
     def release_body(self) -> None:
         """Once the answer has begun there is no retry, and a stream may last for an hour."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from secrets import token_hex
 
 import msgspec
 
@@ -10,7 +11,7 @@ from tandem.proxy.auth import Keyring
 from tandem.proxy.clock import AwakeClock
 from tandem.proxy.live import LiveFile
 from tandem.proxy.metrics import Metrics
-from tandem.state import Settings, read_settings
+from tandem.state import Settings, Tenant, read_settings
 
 
 @dataclass(frozen=True)
@@ -32,16 +33,25 @@ class Runtime:
     def __init__(self, program: str, options: Options) -> None:
         self.options = options
         self.clock = AwakeClock()
+        self.name = token_hex(6).encode()  # of this process, among its peers
         self.metrics = Metrics(program)
-        self.keys = Keyring(options.api_keys, options.other_api_keys, is_entry_point=program == "router")
+        self.keys = Keyring(options.api_keys, options.other_api_keys, is_entry_point=program != "sidecar")
         self._file = LiveFile(options.settings, read_settings) if options.settings else None
         self.settings = self._merged_settings()
         self.keys.reload(self.settings.key_files)
+        self._listed: tuple[Tenant, ...] = ()
+        self._tenants: dict[str, Tenant] = {}
 
     def reload(self) -> None:
         if self._file and self._file.reload():
             self.settings = self._merged_settings()
         self.keys.reload(self.settings.key_files)
+
+    def tenant(self, name: str) -> Tenant:
+        if self._listed is not self.settings.tenants:
+            self._listed = self.settings.tenants
+            self._tenants = {each.name: each for each in self._listed}
+        return self._tenants.get(name) or Tenant(name)
 
     def _merged_settings(self) -> Settings:
         from_file = self._file.value if self._file else Settings()

@@ -46,6 +46,10 @@ class Splitter:
         del self._pending[:start]
         return found
 
+    @property
+    def pending_bytes(self) -> int:
+        return len(self._pending)
+
     def rest(self) -> bytes:
         return bytes(self._pending)
 
@@ -82,6 +86,10 @@ class Follower:
     @property
     def is_between_events(self) -> bool:
         return not self._tail or self._tail.endswith((b"\n\n", b"\n\r\n"))
+
+    @property
+    def tail(self) -> bytes:
+        return self._tail
 
     def ended_with(self, last_event: bytes) -> bool:
         return last_event in self._tail

@@ -53,6 +53,11 @@ class TokenStream(Tap):
     def has_ended(self) -> bool:
         return self._events.ended_with(self.request.route.last_event) or self._events.ended_with_error()
 
+    def read_usage(self) -> None:
+        """From the last events, at no cost to the others. It may miss one that came in several pieces."""
+        for data in sse.Framer().feed(self._events.tail):
+            self.request.usage.read(data)
+
     def observe_end(self) -> None:
         request = self.request
         if request.later_tokens:

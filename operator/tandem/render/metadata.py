@@ -8,15 +8,15 @@ from tandem.kube.objects import Object
 
 
 def selector(service: Service, role: str) -> dict[str, str]:
-    return {names.SERVICE_LABEL: service.name, names.ROLE_LABEL: role}
+    return {names.OWNER_LABELS[service.kind]: service.name, names.ROLE_LABEL: role}
 
 
 def labels(service: Service, role: str | None = None) -> dict[str, str]:
     common = {
-        "app.kubernetes.io/name": "inferenceservice",
+        "app.kubernetes.io/name": service.kind.lower(),
         "app.kubernetes.io/instance": service.name,
         names.MANAGED_BY: names.MANAGER,
-        names.SERVICE_LABEL: service.name,
+        names.OWNER_LABELS[service.kind]: service.name,
     }
     return common | ({"app.kubernetes.io/component": role, names.ROLE_LABEL: role} if role else {})
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from tandem.api import names
 from tandem.api.service import Service
 from tandem.kube.objects import Object
 from tandem.render import metadata
@@ -19,4 +20,5 @@ class Monitoring:
 
 def pod_monitor(service: Service, monitoring: Monitoring) -> Object:
     labels = {**monitoring.labels, **metadata.labels(service)}
-    return fill("pod-monitor", metadata=metadata.child(service, service.name, labels), service=service.name)
+    own, label = metadata.child(service, service.name, labels), names.OWNER_LABELS[service.kind]
+    return fill("pod-monitor", metadata=own, label=label, name=service.name)

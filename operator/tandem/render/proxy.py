@@ -23,14 +23,18 @@ _IMAGE_USER: Final = 65532
 
 def container(service: Service, image: TandemImage, program: str, args: Sequence[str]) -> Object:
     """A container that runs `tandem PROGRAM`, less its probes."""
+    has_engines = service.kind == names.KIND
     common = {
         "--listen": f":{INFERENCE_PORT}",
-        "--members": names.host(names.members(service.name), service.namespace),
+        "--members": has_engines and names.host(names.members(service.name), service.namespace),
         "--service-uid": service.uid,
         "--settings": f"{SETTINGS_DIR}/{SETTINGS_FILE}",
         "--api-keys": service.spec.expose.api_key_secret and f"{KEYS_DIR}/{KEYS_FILE}",
     }
-    words = [*args, *(word for flag, value in common.items() if value for word in (flag, value))]
+    words = [
+        *(args if has_engines else ["--endpoint"]),
+        *(word for flag, value in common.items() if value for word in (flag, value)),
+    ]
     return fill(
         "proxy-container",
         program=program,

@@ -22,7 +22,7 @@ from tandem.render.template import fill
 from tandem.units import amount, seconds
 
 ROUTER_PATCH = "spec.router.podTemplate"
-_LATER_DEFAULTS = {"resume": True, "alwaysHandOff": False, "externalCache": False}
+_LATER_DEFAULTS = {"resume": True, "alwaysHandOff": False, "externalCache": False, "routers": 2}
 
 
 def shared(
@@ -52,15 +52,7 @@ def shared(
             metadata=metadata.child(service, names.settings(name)),
             data={proxy.SETTINGS_FILE: text},
         ),
-        fill(
-            "service",
-            metadata=metadata.child(service, name, metadata.labels(service) | expose.labels)
-            | ({"annotations": expose.annotations} if expose.annotations else {}),
-            selector=metadata.selector(service, names.ROUTER),
-            type=expose.service_type,
-            port=expose.port,
-            others={},
-        ),
+        front_service(service),
         fill("members", metadata=metadata.child(service, names.members(name)), selector=member),
     ]
     wanted = set(service.roles if roles is None else roles)
@@ -75,7 +67,21 @@ def shared(
         children.append(fill("network-policy", metadata=own, service=name, others=public))
     if expose.gateway:
         children.append(http_route(service, expose.gateway))
-    return [*children, _router(service, image, other_secrets)]
+    return [*children, router_deployment(service, image, other_secrets)]
+
+
+def front_service(service: Service) -> Object:
+    """The Service that clients call."""
+    expose = service.spec.expose
+    return fill(
+        "service",
+        metadata=metadata.child(service, service.name, metadata.labels(service) | expose.labels)
+        | ({"annotations": expose.annotations} if expose.annotations else {}),
+        selector=metadata.selector(service, names.ROUTER),
+        type=expose.service_type,
+        port=expose.port,
+        others={},
+    )
 
 
 def settings(service: Service) -> state.Settings:
@@ -102,6 +108,14 @@ def settings(service: Service) -> state.Settings:
         always_hand_off=_always_hands_off(service),
         external_cache=bool(spec.kv.connectors),
         targets=service.targets,
+        tenants=tuple(
+            state.Tenant(
+                each.name, each.priority, each.weight, each.tokens_per_minute or 0, each.max_requests or 0
+            )
+            for each in spec.tenants
+        ),
+        routers=spec.router.replicas if spec.tenants else state.Settings().routers,
+        tracing=state.Tracing(spec.tracing.endpoint, spec.tracing.sample_ratio) if spec.tracing else None,
     )
 
 
@@ -142,7 +156,7 @@ def router_pod(service: Service, image: TandemImage) -> Object:
     return pod
 
 
-def _router(service: Service, image: TandemImage, other_secrets: Iterable[KeySecret]) -> Object:
+def router_deployment(service: Service, image: TandemImage, other_secrets: Iterable[KeySecret]) -> Object:
     deployment = fill(
         "router-deployment",
         metadata=metadata.child(service, names.router(service.name), metadata.labels(service, names.ROUTER)),

@@ -45,12 +45,12 @@ def test_prefill_grows_for_the_first_token_and_a_hopeless_target_only_warns(clus
 
 def test_the_pod_with_a_stream_stays_when_its_pool_shrinks(cluster, operator):
     """It is the newest pod, which Kubernetes by itself would remove."""
-    with served(cluster, "shrink", gpus=2) as service:
+    with served(cluster, "shrink", gpus=3) as service:
         service.wait_ready()
-        (old,) = service.pods()
+        (old,) = service.pods("decode")
         service.edit(decode={"replicas": 2})
         wait_until(lambda: service.status["decode"]["ready"] == 2, "the second replica")
-        (new,) = set(service.pods()) - {old}
+        (new,) = set(service.pods("decode")) - {old}
         url, body = service.namespace.pod_url(new, 8000), {"model": MODEL, "prompt": "a", "max_tokens": 900}
         with contextlib.ExitStack() as stack:
             client = stack.enter_context(httpx.Client(timeout=60, trust_env=False))
@@ -63,5 +63,5 @@ def test_the_pod_with_a_stream_stays_when_its_pool_shrinks(cluster, operator):
 
             service.edit(decode={"replicas": 1})
 
-            wait_until(lambda: len(service.pods()) == 1, "one replica")
-            assert service.pods() == [new]
+            wait_until(lambda: len(service.pods("decode")) == 1, "one replica")
+            assert service.pods("decode") == [new]

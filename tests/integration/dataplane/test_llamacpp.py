@@ -7,7 +7,9 @@ import pytest
 
 from sandbox.engines import run_llamacpp
 from tests.support.dataplane import http, until
+from tests.support.llamacpp import add_pod
 from tests.support.run import or_skip
+from tests.support.tenants import counted, give_keys, key_of, mixed_run
 
 ENDLESS = {"prompt": "Once upon a time", "ignore_eos": True}
 
@@ -95,3 +97,12 @@ def test_a_frozen_llamacpp_is_marked_for_restart(rig, engine):
     rig.configure(stallTimeout=1, restartAfter=2)
     until(lambda: pod.marked)
     assert pod.state()["phase"] == "stalled"
+
+
+def test_the_tokens_counted_are_those_that_clients_were_told(rig):
+    add_pod(rig)
+    router = rig.router()
+    give_keys(rig, "search", "chat")
+    rig.start()
+    totals = mixed_run(router, "any", key_of("search"))
+    until(lambda: counted([router], tenant="search")[::2] == totals)

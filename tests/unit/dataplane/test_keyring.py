@@ -38,26 +38,30 @@ def test_another_revisions_keys_are_valid_only_while_the_settings_name_its_file(
     keys = keyring(*files, {})
     for key_files, valid in (({}, False), (IN_ROLLOUT, True), ({}, False)):
         keys.reload(key_files)
-        assert [keys.admit(bearer(key)) for key in (b"old-key-2", b"new-key", b"x")] == [valid, True, False]
+        assert [bool(keys.tenant_of(bearer(key))) for key in (b"old-key-2", b"new-key", b"x")] == [
+            valid,
+            True,
+            False,
+        ]
 
 
 def test_a_key_removed_from_the_old_secret_is_revoked_at_once(files):
     keys = keyring(*files, IN_ROLLOUT)
     (files[1] / "old").write_text("old-key-2")
     keys.reload(IN_ROLLOUT)
-    assert not keys.admit(bearer(b"old-key"))
+    assert not keys.tenant_of(bearer(b"old-key"))
 
 
 @pytest.mark.parametrize("sent", [bearer(b"new-key"), {b"x-api-key": b"new-key"}, bearer(b"old-key-2"), {}])
 @pytest.mark.parametrize(("revision", "secret"), [("r1", b"old-key"), ("r2", b"new-key")])
 def test_a_member_that_knows_only_its_own_secret_accepts_what_it_is_sent(files, sent, revision, secret):
-    assert Keys(secret).admit(headers_of(keyring(*files, IN_ROLLOUT).credentials_for(revision, sent)))
+    assert Keys(secret).tenant_of(headers_of(keyring(*files, IN_ROLLOUT).credentials_for(revision, sent)))
 
 
 def test_the_clients_key_still_works_where_the_old_secret_is_gone(files):
     (files[1] / "old").unlink()
     lines = keyring(*files, IN_ROLLOUT).credentials_for("r1", {b"x-api-key": b"in-both"})
-    assert Keys(b"in-both").admit(headers_of(lines))
+    assert Keys(b"in-both").tenant_of(headers_of(lines))
 
 
 def test_outside_a_rollout_the_clients_credentials_pass_untouched(files):
@@ -67,20 +71,23 @@ def test_outside_a_rollout_the_clients_credentials_pass_untouched(files):
 
 def test_after_the_secret_is_removed_old_members_are_still_sent_their_key(files):
     keys = keyring(None, files[1], {"r1": "old", "r2": ""}, is_router=True)
-    assert keys.admit({})
-    assert Keys(b"old-key").admit(headers_of(keys.credentials_for("r1", {})))
+    assert keys.tenant_of({})
+    assert Keys(b"old-key").tenant_of(headers_of(keys.credentials_for("r1", {})))
     assert keys.credentials_for("r2", {}) == b""
 
 
 def test_while_a_secret_is_added_routers_ask_for_a_key_and_sidecars_do_not_yet(files):
     adding = {"r1": "", "r2": "new"}
-    assert [keyring(*files, adding, is_router=each).admit({}) for each in (True, False)] == [False, True]
+    assert [bool(keyring(*files, adding, is_router=each).tenant_of({})) for each in (True, False)] == [
+        False,
+        True,
+    ]
 
 
 def test_the_settings_cannot_name_a_file_outside_the_folder(files, tmp_path):
     (tmp_path / "outside").write_text("outside-key")
     keys = keyring(*files, {"r1": "../outside", "r2": str(tmp_path / "outside"), "r3": ".."})
-    assert not keys.admit(bearer(b"outside-key"))
+    assert not keys.tenant_of(bearer(b"outside-key"))
 
 
 async def test_each_hop_sends_the_next_one_a_key_of_its_own_revision(net, files, tmp_path):
@@ -96,4 +103,7 @@ async def test_each_hop_sends_the_next_one_a_key_of_its_own_revision(net, files,
         await net.sidecar(engine, prefill, **options),
     ):
         assert (await net.post(proxy, headers=sent)).status_code == 200
-    assert [Keys(b"old-key").admit(peer.requests[0].headers) for peer in (decode, prefill)] == [True, True]
+    assert [bool(Keys(b"old-key").tenant_of(peer.requests[0].headers)) for peer in (decode, prefill)] == [
+        True,
+        True,
+    ]

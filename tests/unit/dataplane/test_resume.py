@@ -19,6 +19,7 @@ from tandem.proxy.relay.limits import Limits
 from tandem.proxy.request import Request
 from tandem.proxy.router import resume_rules
 from tandem.proxy.router.journal import Journal, JournalMemory
+from tandem.proxy.router.usage_stream import UsageEvents
 from tandem.proxy.sidecar.resume import notes
 from tandem.state import Capability, MemberState
 from tests.support.in_process import answer, counted, never_answer, stop, stream, until
@@ -294,7 +295,13 @@ def test_frames_that_come_in_any_pieces_give_the_events_and_notes_of_the_whole_o
     sent, chance = b"".join(whole), random.Random(1)
     for size in range(len(sent) + 1):
         request = Request(b"id", Route("chat"), CHAT.encode(), {}, 0.0)
-        journal = Journal(request, Exchange(None, BodyBudget(Limits())), JournalMemory(), "k")
+        journal = Journal(
+            request,
+            Exchange(None, BodyBudget(Limits())),
+            JournalMemory(),
+            "k",
+            UsageEvents(request.usage, hides=False),
+        )
         edges = sorted({0, size, *chance.choices(range(size + 1), k=chance.randrange(4))})
         passed = b"".join(journal.rewrite(sent[a:b], is_last=False) for a, b in itertools.pairwise(edges))
         count = sent[:size].count(frames.END)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Final
 
 from tandem.api.faults import Fault
-from tandem.api.rules import expose, kv, model, process, resources, rollout, serving, topology
+from tandem.api.rules import expose, kv, model, process, resources, rollout, serving, tenancy, topology
 from tandem.api.service import Service
 
 Rule = Callable[[Service], Iterator[Fault]]
@@ -21,4 +21,5 @@ RULES: Final[tuple[Rule, ...]] = (
     *serving.RULES,
     *expose.RULES,
     *rollout.RULES,
+    *tenancy.RULES,
 )

@@ -1,4 +1,4 @@
-"""Finds the InferenceServices among the documents that a command is given, and checks them."""
+"""Finds Tandem's resources among the documents that a command is given, and checks them."""
 
 import argparse
 import difflib
@@ -12,6 +12,7 @@ from typing import Any, Final, Literal
 from pydantic import ValidationError
 
 from tandem.api import names
+from tandem.api.endpoint import Endpoint
 from tandem.api.faults import Fault, warning
 from tandem.api.service import Service
 from tandem.api.status import Status
@@ -20,6 +21,7 @@ from tandem.cli.files import documents
 from tandem.cli.files.documents import Document, Problem
 from tandem.cli.table import printable
 from tandem.validate.check import check
+from tandem.validate.endpoint import check_endpoint
 
 # `kubectl apply` keeps a copy of the object in an annotation, and this is the limit for those.
 MAX_OBJECT_BYTES: Final = 256 << 10
@@ -46,12 +48,17 @@ class Finding:
 
 @dataclass(frozen=True)
 class Manifest:
-    """One InferenceService as it was written."""
+    """One InferenceService or InferenceEndpoint as it was written."""
 
     document: Document
     name: str | None
     service: Service | None  # None if it has errors
     draft: Service | None = None  # see Checked
+    endpoint: Endpoint | None = None  # None if it is a service, or has errors
+
+    @property
+    def is_endpoint(self) -> bool:
+        return bool(self.document.value.get("kind") == names.ENDPOINT_KIND)
 
     def finding(self, fault: Fault, line: int | None = None) -> Finding:
         line = line or self.document.line_of(fault.path)
@@ -99,8 +106,8 @@ def load(sources: Sequence[str], namespace: str | None = None, recursive: bool =
             loaded.findings.append(other)
         else:
             manifest, findings = _checked(each, namespace)
-            if manifest.service:
-                key = (each.file, manifest.service.namespace, manifest.name)
+            if named := manifest.service or (manifest.endpoint and manifest.endpoint.front):
+                key = (each.file, named.namespace, manifest.name, named.kind)
                 if key in seen:
                     reason = "is also an earlier service's in this file, which kubectl would overwrite"
                     findings.append(manifest.finding(warning("metadata.name", reason, "rename one")))
@@ -128,7 +135,7 @@ def _not_a_service(document: Document) -> Finding | None:
     # A typo in the group's name must not let a service go unchecked.
     if difflib.get_close_matches(group, [names.GROUP, "tandem.dev"], cutoff=0.85):
         return None
-    if kind == names.KIND and ("." not in group or "tandem" in group):
+    if kind in (names.KIND, names.ENDPOINT_KIND) and ("." not in group or "tandem" in group):
         return None
     if Path(document.file).stem == "kustomization":
         return Finding(*place, "note", None, "passing over a kustomization", "check what kustomize builds")
@@ -154,8 +161,12 @@ def _checked(document: Document, namespace: str | None) -> tuple[Manifest, list[
         return refused, [refused.finding(Fault("spec", reason, "move long text into a ConfigMap"))]
     if namespace and metadata and not metadata.get("namespace"):
         raw = raw | {"metadata": metadata | {"namespace": namespace}}
-    checked = check(raw)
     duplicates = list(_duplicate_keys(refused))
+    if refused.is_endpoint:
+        endpoint, own = check_endpoint(raw)
+        valid = None if duplicates else endpoint
+        return Manifest(document, name, None, endpoint=valid), [*duplicates, *map(refused.finding, own)]
+    checked = check(raw)
     faults = (*checked.errors, *checked.warnings, *_empty_pool(raw), *_status_faults(raw))
     findings = [*duplicates, *map(refused.finding, faults)]
     return Manifest(document, name, None if duplicates else checked.service, checked.draft), findings

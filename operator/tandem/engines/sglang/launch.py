@@ -1,6 +1,7 @@
 """From a spec to the command line and variables of SGLang's server."""
 
 import json
+from collections.abc import Sequence
 from typing import Final
 
 from tandem.api.core import EnvVar
@@ -75,8 +76,16 @@ def launch(service: Service, role: Role) -> Launch:
         memory=host.memory(service, role),
         folders=host.folders(service, role),
         ports={"kv-events": events.port} if events.enabled else {},
-        sidecar_args=engine_options({"bootstrap-port": service.transfer and BOOTSTRAP_PORT}),
+        sidecar_args=engine_options(
+            {"bootstrap-port": service.transfer and BOOTSTRAP_PORT, "priority": _first_priority(words)}
+        ),
     )
+
+
+def _first_priority(words: Sequence[str]) -> str | None:
+    if FLAGS.value(words, "--enable-priority-scheduling") is None:
+        return None
+    return "highest" if FLAGS.value(words, "--schedule-low-priority-values-first") is None else "lowest"
 
 
 def derived(service: Service, role: Role) -> dict[str, object]:

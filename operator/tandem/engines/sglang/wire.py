@@ -2,13 +2,24 @@
 
 import secrets
 from functools import partial
+from typing import Literal
 
 from tandem.engines import routes
 from tandem.engines.fields import FALSE, NULL_OR_FALSE, NULL_OR_ONE, TRUE, Fields, has_only, raw, without
 from tandem.engines.handoffs import Concurrent
 from tandem.engines.route import Route
 from tandem.engines.sglang.resume import FinalMessage
-from tandem.engines.wire import MAX_MODEL_LEN, Port, Probe, Rank, Sample, Series, Wire, WireOptions
+from tandem.engines.wire import (
+    MAX_MODEL_LEN,
+    Port,
+    Priorities,
+    Probe,
+    Rank,
+    Sample,
+    Series,
+    Wire,
+    WireOptions,
+)
 
 _WANTED = Series.pattern(
     "sglang:",
@@ -39,6 +50,7 @@ _ADMIN_ROUTES = """/(get_)?server_info /set_.* /flush_cache /.*hicache.* /.*_ext
 
 class Options(WireOptions):
     bootstrap_port: Port | None = None  # set in a service that has a prefill pool
+    priority: Literal["highest", "lowest"] | None = None  # which goes first, if it schedules by priority
 
 
 def read_metrics(text: bytes) -> Sample:
@@ -130,4 +142,6 @@ def build(options: Options) -> Wire:
         max_length=MAX_MODEL_LEN,
         handoff=BootstrapRooms(options.bootstrap_port) if options.bootstrap_port else None,
         resume=FinalMessage(),
+        tells_usage_if_asked=True,
+        priorities=Priorities(is_lowest_first=options.priority == "lowest") if options.priority else None,
     )

@@ -205,4 +205,5 @@ def build(options: Options) -> Wire:
         transfer_fields=frozenset({_PARAMETERS}),
         sanitize=sanitize,
         handoff=ContextFirst(options.model),
+        tells_usage_if_asked=True,
     )

@@ -93,6 +93,7 @@ def launch(service: Service, role: Role) -> Launch:
     command, program = ((), _PROGRAM) if _needs_its_entrypoint(service, role) else (_PROGRAM, ())
     request, location = memory.request(service, role), STREAMER.location(service, role, model.uri)
     wire_options = connector.wire_options() if (connector := connectors.of(service)) else {}
+    priority = {"priority": "true" if FLAGS.value(others, "--scheduling-policy") == "priority" else None}
     return Launch(
         command=command,
         args=(*program, location, *stated(owned), *nodes, *extras.words(service), *others),
@@ -105,7 +106,7 @@ def launch(service: Service, role: Role) -> Launch:
         on_start=kv_config.sweep(service, role),
         folders=host.folders(service, role),
         ports={"kv-events": kv.events.port} if kv.events.enabled else {},
-        sidecar_args=(*_raw_embeddings(service, role), *engine_options(wire_options)),
+        sidecar_args=(*_raw_embeddings(service, role), *engine_options({**wire_options, **priority})),
     )
 
 

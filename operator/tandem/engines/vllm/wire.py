@@ -10,7 +10,18 @@ from tandem.engines.route import Route
 from tandem.engines.vllm import guards
 from tandem.engines.vllm.handoffs import RANK_HEADER, Mooncake, Nixl
 from tandem.engines.vllm.resume import Resuming
-from tandem.engines.wire import MAX_MODEL_LEN, Port, Probe, Rank, Sample, Series, Transfers, Wire, WireOptions
+from tandem.engines.wire import (
+    MAX_MODEL_LEN,
+    Port,
+    Priorities,
+    Probe,
+    Rank,
+    Sample,
+    Series,
+    Transfers,
+    Wire,
+    WireOptions,
+)
 
 _WANTED = Series.pattern(
     "vllm:",
@@ -46,6 +57,7 @@ _ADMIN_ROUTES = """/v1/(un)?load_lora_adapter /adapters(/.*)? /(start|stop)_prof
 
 class Options(WireOptions):
     mooncake_port: Port | None = None  # of prefill's bootstrap server, in a pair that uses MooncakeConnector
+    priority: bool = False  # it runs with --scheduling-policy priority
 
 
 def read_metrics(text: bytes) -> Sample:
@@ -145,4 +157,6 @@ def build(options: Options) -> Wire:
         max_length=MAX_MODEL_LEN,
         handoff=Mooncake(options.mooncake_port) if options.mooncake_port else Nixl(),
         resume=Resuming(),
+        tells_usage_if_asked=True,
+        priorities=Priorities(is_lowest_first=True, header=b"x-vllm-priority") if options.priority else None,
     )

@@ -53,8 +53,18 @@ def router_warnings(snapshot: Snapshot) -> Iterator[Finding]:
         fix = "make one with openssl rand -hex 24"
         yield Finding(Level.TROUBLE, reasons.SHORT_API_KEY, headline, str(short), fix)
     if ignored := max(count.ignored for count in counts):
-        headline = f"{secret} has lines that are ignored, since they are no key"
-        yield Finding(Level.TROUBLE, reasons.API_KEY_IGNORED, headline, str(ignored), _KEY_FORMAT)
+        headline = f"{secret} has lines that are ignored, since they are no key, or an earlier name's"
+        numbers = max(count.ignored_lines for count in counts)
+        which = ", ".join(f"line {number}" for number in numbers) + (
+            " and more" if ignored > len(numbers) else ""
+        )
+        yield Finding(
+            Level.TROUBLE, reasons.API_KEY_IGNORED, headline, which if numbers else str(ignored), _KEY_FORMAT
+        )
+    if keyless := min(count.keyless for count in counts):
+        headline = f"spec.tenants: some have no key in {secret.partition(': ')[2]}"
+        fix = "correct the name, or add a line `NAME: KEY`"
+        yield Finding(Level.TROUBLE, reasons.TENANT_WITHOUT_KEY, headline, ", ".join(keyless), fix)
 
 
 def _secret(snapshot: Snapshot) -> str:

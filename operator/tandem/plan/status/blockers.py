@@ -54,7 +54,10 @@ def paused(plan: Plan) -> Finding:
 def name_taken(service: Object, holder: Object) -> Finding:
     owner = controller_of(holder)
     # The children of a deleted service of the same name are on their way out.
-    if is_deleting(holder) or (owner.get("kind"), owner.get("name")) == (names.KIND, name_of(service)):
+    if is_deleting(holder) or (owner.get("kind"), owner.get("name")) == (
+        service.get("kind", names.KIND),
+        name_of(service),
+    ):
         return Finding(
             Level.PROGRESS, reasons.AWAITING_DELETION, f"{title(holder)}: waiting for the old one to go"
         )

@@ -79,6 +79,7 @@ def spec_warnings(
 
 def feature_warnings(service: Service, pods: Sequence[Object], reports: RouterReports) -> Iterator[Finding]:
     """What the spec asks for, and a sidecar that is frozen with its revision cannot do."""
+    has_tenants = service.spec.tenants or any(each.keys and each.keys.tenants > 1 for each in reports.routers)
     for role in service.roles:
         members = [each for pod in pods if role_of(pod) == role and (each := reports.member(name_of(pod)))]
         restart = f"run tandem restart {service.name} -n {service.namespace} --pool {role}"
@@ -86,6 +87,10 @@ def feature_warnings(service: Service, pods: Sequence[Object], reports: RouterRe
         if role == "decode" and service.spec.expose.extra_routes and lacks_routes:
             headline = "spec.expose.extraRoutes: decode pods run a sidecar that is too old to serve them"
             yield Finding(Level.TROUBLE, reasons.FEATURE_OFF, headline, fix=f"to turn them on, {restart}")
+        if has_tenants and any(Capability.TENANTS not in member.capabilities for member in members):
+            headline = f"spec.tenants: {role} pods run a sidecar that is too old to tell tenants apart"
+            fix = f"for fair queues, exact limits and private responses, {restart}"
+            yield Finding(Level.TROUBLE, reasons.FEATURE_OFF, headline, fix=fix)
         if service.targets and any(member.timings is None for member in members):
             headline = f"spec.targets: {role} pods run a sidecar that is too old to time its engine"
             fix = f"to size the pool for them, {restart}"

@@ -22,7 +22,11 @@ class _Common(msgspec.Struct, gc=False):
     text_input: Raw = _ABSENT
     input: Raw = _ABSENT
     stream: Raw = _ABSENT
+    stream_options: Raw = _ABSENT
     previous_response_id: Raw = _ABSENT
+    max_completion_tokens: Raw = _ABSENT
+    max_tokens: Raw = _ABSENT
+    max_output_tokens: Raw = _ABSENT
 
 
 class _AnyObject(TypedDict):

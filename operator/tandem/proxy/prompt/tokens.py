@@ -3,6 +3,10 @@
 import re
 from typing import Final
 
+from msgspec import Raw
+
+from tandem.engines.fields import start_of
+
 BYTES_PER_TOKEN: Final = 4
 
 # An engine scales a picture down to a few thousand tokens at most, and makes some 25 of a second of sound.
@@ -36,3 +40,11 @@ def estimate_tokens(body: bytearray, size: int) -> int:
             at = searched = end
         at += _STRETCH
     return tokens + max(size, 0) // BYTES_PER_TOKEN
+
+
+def answer_limit(fields: list[Raw]) -> int:
+    """The first of these fields that is a count, or 0."""
+    for field in fields:
+        if len(field) < 10 and (text := start_of(field)).isdigit():
+            return int(text)
+    return 0

@@ -15,11 +15,11 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 class HttpError(Exception):
     """An answer of our own, in OpenAI's shape. Its header tells the next hop that no engine said this."""
 
-    def __init__(self, status: int, code: str, message: str, headers: bytes = b"") -> None:
+    def __init__(self, status: int, code: str, message: str, headers: bytes = b"", wait: int = 1) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
-        retry = b"retry-after: 1\r\n" if status in (429, 503) else b""
+        retry = b"retry-after: %d\r\n" % wait if status in (429, 503) else b""
         self.headers = b"%b: %b\r\n%b%b" % (REFUSAL_HEADER, code.encode(), retry, headers)
 
     @property

@@ -5,19 +5,18 @@ from typing import Final
 import msgspec
 
 from tandem.engines.bounded_json import read_object
-from tandem.engines.fields import raw, start_of
+from tandem.engines.fields import raw
 from tandem.proxy import form
-from tandem.proxy.request import read_json
+from tandem.proxy.model_names import model_of
 from tandem.proxy.router.request import RouterRequest
 from tandem.state import Settings
 
-_LONGEST_NAME: Final = 4096
 _encode_into: Final = msgspec.json.Encoder().encode_into
 
 
 def resolve(request: RouterRequest, settings: Settings) -> None:
     """Before the prompt is hashed, so that all names share one cache."""
-    name = _model_of(request)
+    name = model_of(request)
     if settings.model and (name == settings.model or name in settings.aliases):
         request.model = name
         rename(request, settings.model)
@@ -35,15 +34,3 @@ def rename(request: RouterRequest, name: str) -> None:
         body = bytearray()
         _encode_into(read_object(request.body) | {"model": raw(name)}, body)
     request.body, request.model = body, name
-
-
-def _model_of(request: RouterRequest) -> str:
-    if request.is_form:
-        value = form.short_fields(request.headers, request.body).get(b"model")
-        return request.body[value].decode(errors="replace") if value else ""
-    if request.route.opaque or not request.body:
-        return ""
-    given = read_json(read_object, request.body).get("model")
-    if given and len(given) <= _LONGEST_NAME and start_of(given).startswith(b'"'):
-        return str(read_json(msgspec.json.decode, given))
-    return ""

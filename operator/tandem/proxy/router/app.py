@@ -1,29 +1,23 @@
 """The router's process: its state, its gauges and its shutdown. pipeline.py has what a request meets."""
 
-import asyncio
-import logging
 from collections.abc import Coroutine
-from typing import Any, Final
+from time import monotonic
+from typing import Any
 
-from tandem.proxy.base import Proxy
-from tandem.proxy.clock import TICK, wait_until
+from tandem.proxy.base import EntryPoint
 from tandem.proxy.router import ejection
 from tandem.proxy.router.backend import Backend
 from tandem.proxy.router.pipeline import RouterPipeline
 from tandem.proxy.runtime import Options, Runtime
 from tandem.state import RouterState
 
-log = logging.getLogger(__name__)
 
-_SETTLE_SECONDS: Final = 3.0  # after SIGTERM, until the Service has stopped sending us connections
-
-
-class Router(Proxy):
+class Router(EntryPoint):
     def __init__(self, options: Options) -> None:
         runtime = Runtime("router", options)
         self.backend = backend = Backend(runtime)
-        self._draining = False
-        super().__init__(runtime, RouterPipeline(runtime, backend, self.is_ready))
+        self._pipeline = pipeline = RouterPipeline(runtime, backend, self.is_ready)
+        super().__init__(runtime, pipeline)
         gauge = runtime.metrics.gauge
         gauge("requests_inflight", "Requests being served.", lambda: backend.inflight)
         gauge("requests_waiting", "Requests that wait for a usable member.", lambda: backend.held)
@@ -31,14 +25,14 @@ class Router(Proxy):
         runtime.metrics.total("ejections", "Members ejected for failing.", lambda: backend.ejector.ejections)
 
     def is_ready(self) -> bool:
-        return self.backend.members.discovered and not self._draining
+        return self.backend.members.discovered and not self.is_draining
 
     def state(self) -> RouterState:
         options, backend = self.runtime.options, self.backend
         return RouterState(
             service=options.service_uid,
             pod=options.pod,
-            draining=self._draining,
+            draining=self.is_draining,
             inflight=backend.inflight,
             held=backend.held,
             requests=backend.requests,
@@ -46,24 +40,18 @@ class Router(Proxy):
                 member.view(ejection.REASON if backend.ejector.is_out(member) else "")
                 for _, member in sorted(backend.members.by_address.items())
             ),
-            keys=self.runtime.keys.count,
+            keys=self.runtime.keys.count(self.runtime.settings.tenants),
             dns_error=backend.members.dns_error,
             traffic=backend.traffic.report() if backend.traffic else None,
         )
 
     def background_loops(self) -> list[Coroutine[Any, Any, None]]:
-        return [self.backend.members.run()]
+        return [self.backend.members.run(), self._pipeline.tracer.run()]
 
     def tick(self) -> None:
         self.backend.tick()
+        self._pipeline.limiter.tick(monotonic())
 
     async def shut_down(self) -> None:
-        self._draining = True
-        await asyncio.sleep(_SETTLE_SECONDS)
-        self.server.listener.close()
-        log.info("no longer listening, with %d requests in flight", self.backend.inflight)
-        await asyncio.sleep(TICK)  # for the request on a connection that was accepted last
-        # A router cannot hand its streams over, and holds no GPU. So it waits, unless a flag says not to.
-        settings, is_told = self.runtime.settings, "drain_timeout" in self.runtime.options.overrides
-        longest = settings.drain_timeout if is_told else settings.request_timeout
-        await wait_until(lambda: not self.server.busy, longest)
+        await super().shut_down()
+        await self._pipeline.tracer.close()

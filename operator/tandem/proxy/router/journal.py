@@ -8,6 +8,7 @@ from tandem.proxy.frames import Break
 from tandem.proxy.relay.client import Rewriter
 from tandem.proxy.relay.exchange import Exchange
 from tandem.proxy.request import Request
+from tandem.proxy.router.usage_stream import UsageEvents
 
 _SHARE: Final = 4  # all journals together take at most this part of the budget, so new requests find room
 _FIRST_STEP: Final = 2 << 10
@@ -31,7 +32,9 @@ def known_cause(word: bytes) -> str:
 class Journal(Rewriter):
     """Turns frames into the client's events. The request keeps its body for as long as this is of use."""
 
-    def __init__(self, request: Request, exchange: Exchange, memory: JournalMemory, kv_key: str) -> None:
+    def __init__(
+        self, request: Request, exchange: Exchange, memory: JournalMemory, kv_key: str, usage: UsageEvents
+    ) -> None:
         self._request, self._exchange, self._memory = request, exchange, memory
         self.kv_key = kv_key  # of the pod that began the answer
         self.notes = bytearray()
@@ -41,6 +44,8 @@ class Journal(Rewriter):
         self.error = b""  # the event for that break
         self._room = self._counted = 0
         self._partial = bytearray()
+        # The usage is in the last events, which are in no frame of steps. A message's begins in its first.
+        self._usage, self._wants_start = usage, request.route.last_event == b"message_stop"
 
     def begin(self) -> None:
         """For each pod's stream."""
@@ -51,7 +56,7 @@ class Journal(Rewriter):
         cut, end = piece.find(frames.NOTE), piece.find(frames.END)
         if end == len(piece) - 1 and 0 <= cut < end and piece[cut + 1] == _STEP_BYTE and not self._partial:
             self._keep(piece[cut + 1 :])  # nearly always: one token's frame
-            return piece[:cut]
+            return self._read(piece[:cut], is_last=False) if self._wants_start else piece[:cut]
         self._partial += piece
         if end < 0:
             return b""
@@ -77,7 +82,11 @@ class Journal(Rewriter):
             self.cause, self.error = known_cause(note[1:]), events
             return b""
         self.has_finished |= note == frames.FINISHED
-        return events
+        return self._read(events, is_last=self.has_finished)
+
+    def _read(self, events: bytes, *, is_last: bool) -> bytes:
+        self._wants_start = False
+        return self._usage.rewrite(events, is_last=is_last)
 
     def _keep(self, note: bytes) -> None:
         if not self.obstacle:

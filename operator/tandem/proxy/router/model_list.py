@@ -1,14 +1,12 @@
 """`GET /v1/models` and `/v1/models/NAME`. They never wait for a pod, and never count as demand for one."""
 
 import random
-import re
 import time
 from typing import Any, Final
 from urllib.parse import unquote
 
 import msgspec
 
-from tandem.engines.routes import MODELS
 from tandem.proxy.relay.errors import HttpError
 from tandem.proxy.relay.exchange import Exchange
 from tandem.proxy.request import Request
@@ -19,7 +17,6 @@ from tandem.proxy.runtime import Runtime
 Json = dict[str, Any]
 
 _PATH: Final = b"/v1/models"
-ONE_MODEL: Final = (re.compile(rb"/v1/models/.+"), MODELS)
 _MOST_TRIES: Final = 2
 
 

@@ -1,31 +1,36 @@
 """A request's stages in the router.
 
-    parse -> find its stored response -> schedule -> send -> record -> deliver -> resume
-                                            ^         |
-                                            +- retry -+
+    parse -> limit -> find its stored response -> schedule -> send -> record -> deliver -> resume -> count
+                                                     ^         |
+                                                     +- retry -+
 
 With no pod to choose, `schedule` waits. Once the client has had a token there is no retry, and a stream
 that breaks is resumed. Preflights and the list of models are answered by the router itself.
 """
 
 from collections.abc import Callable
+from time import monotonic
 
 from tandem.engines import routes, wire
 from tandem.engines.route import Route
-from tandem.proxy import header_names, prefiller
+from tandem.proxy import cors, header_names, prefiller
+from tandem.proxy.logs import AccessLine
 from tandem.proxy.pipeline import Pipeline
-from tandem.proxy.relay.client import Call
+from tandem.proxy.relay.client import Call, Rewriter
 from tandem.proxy.relay.errors import NO_RETRY, RETRY_HEADER, HttpError, UpstreamError
 from tandem.proxy.relay.exchange import Exchange
 from tandem.proxy.request import Request
-from tandem.proxy.router import cors, forward, model_list
+from tandem.proxy.router import accounting, forward, model_list
 from tandem.proxy.router.backend import Backend
 from tandem.proxy.router.dispatch import Dispatcher
+from tandem.proxy.router.limits import RATE_LIMITED, Limiter
 from tandem.proxy.router.parse import parse
 from tandem.proxy.router.request import RouterRequest
 from tandem.proxy.router.resume import Resumer
 from tandem.proxy.router.scheduler import Decision
 from tandem.proxy.router.stored_responses import StoredResponses
+from tandem.proxy.router.tracing import Tracer
+from tandem.proxy.router.usage_stream import UsageEvents, UsageTail
 from tandem.proxy.runtime import Runtime
 from tandem.proxy.stream import TokenStream, pass_on
 
@@ -33,18 +38,18 @@ from tandem.proxy.stream import TokenStream, pass_on
 class RouterPipeline(Pipeline):
     def __init__(self, runtime: Runtime, backend: Backend, is_ready: Callable[[], bool]) -> None:
         super().__init__(runtime, wire.load_all(), is_ready)  # a sidecar refuses what its own engine lacks
-        self.patterns.append(model_list.ONE_MODEL)
+        self.patterns.append(routes.ONE_MODEL)
         self._backend = backend
         self._dispatcher = Dispatcher(runtime, backend)
         self._resumer = Resumer(runtime, backend, self._dispatcher)
         self._models = model_list.ModelList(runtime, backend)
         self._responses = StoredResponses(runtime, backend)
+        self._accounting = accounting.Accounting(runtime)
+        self.limiter = Limiter(runtime, backend.members, runtime.name.decode())
+        self.tracer = Tracer(runtime)
 
     def accept(self, exchange: Exchange) -> None:
-        origins = self.runtime.settings.cors_origins
-        if origins:
-            exchange.added_headers = cors.answer_headers(exchange.headers, origins)
-        if origins and cors.is_preflight(exchange):
+        if cors.prepare(exchange, self.runtime.settings.cors_origins):
             exchange.context = self.begin(exchange, cors.PREFLIGHT)
         else:
             super().accept(exchange)
@@ -58,7 +63,13 @@ class RouterPipeline(Pipeline):
         if request.route is routes.MODELS:
             return await self._models.answer(request, exchange)
         backend, dispatcher = self._backend, self._dispatcher
+        if self.tracer.spans:
+            self.tracer.spans.begin(request)
         parse(request, self.runtime)
+        if self.runtime.settings.tenants and request.route.computes:
+            tenant = self.runtime.tenant(request.tenant)
+            if tenant.max_requests or tenant.tokens_per_minute:
+                await self.limiter.admit(request, tenant)
         if request.expects_stream:
             exchange.tap = TokenStream(request, self.runtime.metrics)
         if named := prefiller.requested(request.headers):
@@ -80,7 +91,7 @@ class RouterPipeline(Pipeline):
                             if header_names.RECORD in call.headers:
                                 broken = await self._resumer.pass_on(request, call, exchange)
                             else:
-                                await pass_on(call, exchange, TokenStream(request, self.runtime.metrics))
+                                await self._pass_on(request, call, exchange)
                 finally:
                     dispatcher.end_attempt(decision)
                 if broken:
@@ -96,9 +107,24 @@ class RouterPipeline(Pipeline):
             dispatcher.end(request)
             self._resumer.end(request)
 
-    def end(self, request: RouterRequest, status: int, seconds: float) -> None:
-        if self._backend.traffic and request.expects_stream and request.route.computes:
+    def end(self, request: RouterRequest, status: int, seconds: float, line: AccessLine) -> None:
+        self._accounting.end(request, status, line)
+        if request.spending:
+            request.end_spending(monotonic(), has_cost=line.prompt_tokens is not None)
+        is_demand = request.route.computes and line.error != RATE_LIMITED
+        if self._backend.traffic and request.expects_stream and is_demand:
             self._backend.traffic.saw_end(request, status, seconds)
+        if request.span is not None and self.tracer.spans:
+            self.tracer.spans.end(request, line)
+
+    async def _pass_on(self, request: RouterRequest, call: Call, exchange: Exchange) -> None:
+        if request.route.computes and call.status == 200:
+            usage = request.usage
+            reader: Rewriter = (
+                UsageEvents(usage, hides=request.hides_usage) if call.streaming else UsageTail(usage)
+            )
+            call.body, call.rewriter = reader.rewrite(call.body, is_last=call.complete), reader
+        await pass_on(call, exchange, TokenStream(request, self.runtime.metrics))
 
     async def _check_prefiller(self, named: bytes) -> None:
         """So that a client's mistake shows. The choice stays ours."""
@@ -122,8 +148,11 @@ class RouterPipeline(Pipeline):
 
     def _record(self, request: RouterRequest, decision: Decision, call: Call) -> None:
         """Learns from the answer, and sets its headers."""
+        accounting.read_timing(request, call)
         if call.status < 400:
             self._dispatcher.accepted(request, decision)
+            if call.complete and not call.streaming and request.route.computes:
+                request.usage.read(call.body)
             if request.route is routes.RESPONSES:
                 self._responses.remember(call.body, request.attempts[-1].state.boot)
         elif self._dispatcher.may_be_poison(request):

@@ -15,6 +15,11 @@ class RouterRequest(Request):
         # From parsing.
         self.prompt: Prompt | None = None
         self.model = ""  # the name in the body, if the service has aliases and this is its own model
+        self.adapter = ""  # the one that it names, if the service has it
+        self.answer_limit = 0  # tokens. It is read only where there are tenants
+        self.may_lack_usage = False  # it asks for a stream that tells its usage only if asked
+        self.has_stream_options = False
+        self.hides_usage = False  # we have asked for it, and the client did not
         self.response_id = b""  # of the stored response that it needs
         # From scheduling and retries.
         self.holder: Pod | None = None  # the one decode pod that can serve it
@@ -26,3 +31,7 @@ class RouterRequest(Request):
         # From passing on a recorded stream.
         self.journal: Journal | None = None
         self.misfits = 0  # continuations of its last break that were of no use
+        # From its answer.
+        self.queue_seconds = self.prefill_seconds = self.transfer_seconds = 0.0
+        self.prefill_pod = ""
+        self.span: object = None  # OpenTelemetry's

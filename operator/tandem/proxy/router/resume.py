@@ -22,6 +22,7 @@ from tandem.proxy.router.dispatch import Dispatcher
 from tandem.proxy.router.journal import Journal, JournalMemory, known_cause
 from tandem.proxy.router.request import RouterRequest
 from tandem.proxy.router.scheduler import Decision
+from tandem.proxy.router.usage_stream import UsageEvents
 from tandem.proxy.runtime import Runtime
 from tandem.proxy.stream import TokenStream
 
@@ -57,7 +58,8 @@ class Resumer:
         journal = request.journal
         if journal is None:
             kv_key = request.attempts[-1].state.kv_key
-            request.journal = journal = Journal(request, exchange, self._memory, kv_key)
+            usage = UsageEvents(request.usage, hides=request.hides_usage)
+            request.journal = journal = Journal(request, exchange, self._memory, kv_key, usage)
             exchange.tap = TokenStream(request, self._runtime.metrics)
         journal.begin()
         del call.headers[header_names.RECORD]

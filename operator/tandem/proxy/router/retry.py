@@ -34,6 +34,7 @@ _BY_REFUSAL = {
     b"no_prefill": UNAVAILABLE,
     UNKNOWN_PREFILL.encode(): UNKNOWN_PREFILL,
     b"request_timeout": None,
+    b"queue_timeout": None,
 }
 
 

@@ -1,19 +1,21 @@
 """The admission stage: whether the engine takes requests, how many it is given, and how many may wait."""
 
-import asyncio
 from collections import deque
 from time import monotonic
 from typing import Final
 
+from tandem.engines.handoffs import Concurrent
 from tandem.proxy import header_names
 from tandem.proxy.prompt.tokens import estimate_tokens
 from tandem.proxy.relay.errors import HttpError
 from tandem.proxy.runtime import Runtime
+from tandem.proxy.sidecar.batch_limit import BatchLimit
 from tandem.proxy.sidecar.engine_client import EngineClient
 from tandem.proxy.sidecar.options import PodOptions
 from tandem.proxy.sidecar.prompt_queue import PromptQueue
 from tandem.proxy.sidecar.request import SidecarRequest
 from tandem.proxy.sidecar.timings import EngineTimer
+from tandem.proxy.sidecar.turns import Turns
 from tandem.state import Phase
 
 SETTLE_SECONDS: Final = 2.0  # a draining pod takes requests this long, until routers and Services have heard
@@ -24,14 +26,22 @@ class Admission:
     def __init__(self, runtime: Runtime, pod: PodOptions, engine: EngineClient) -> None:
         self._runtime, self._engine, self._is_prefill = runtime, engine, pod.role == "prefill"
         self.slots = pod.max_sequences or engine.wire.default_slots
-        self.takes_turns = not engine.wire.has_own_queue
-        self._turns = asyncio.Semaphore(self.slots)
+        self._turns, self._limited_at = Turns(), 0.0
+        is_paired_decode = bool(runtime.options.prefill_service) and not self._is_prefill
+        self._limit = BatchLimit(pod.max_sequences or 0, may_exceed=is_paired_decode)
+        # Such a prefill engine waits for decode, so holding its requests back could stop both for good.
+        self._may_hold = not (self._is_prefill and isinstance(engine.wire.handoff, Concurrent))
         self.draining_since: float | None = None
         self.inflight = 0
         self.queued_tokens = 0  # on prefill, by estimate
         self.prompts, self.timer = PromptQueue(), EngineTimer()
         self.last_prefill = float("-inf")  # when the engine last answered as prefill, by the `AwakeClock`
         self.prefixes: deque[str] = deque(maxlen=_PREFIXES_KEPT)  # of the latest prompts, for other routers
+
+    @property
+    def takes_turns(self) -> bool:
+        """Requests wait here if the engine cannot queue them, or if their order matters."""
+        return not self._engine.wire.has_own_queue or (self._runtime.keys.has_tenants and self._may_hold)
 
     @property
     def running(self) -> int:
@@ -43,8 +53,9 @@ class Admission:
     @property
     def waiting(self) -> int:
         # The engine knows best when its memory holds fewer than its slots, but its metrics are a second old.
-        sample = self._engine.sample
-        return max(self.inflight - self.slots, min(sample.waiting, self.inflight - sample.running), 0)
+        sample, held = self._engine.sample, self._turns.queue.length
+        given = self.inflight - held
+        return held + max(given - self.slots, min(sample.waiting, given - sample.running), 0)
 
     def check_open(self) -> None:
         if self._engine.phase != Phase.READY:
@@ -56,8 +67,10 @@ class Admission:
         settings = self._runtime.settings
         most = (settings.prefill if self._is_prefill else settings.decode).max_queue
         waiting = self.waiting if self._engine.sample.waiting or self.inflight > self.slots else 0
-        if waiting >= most and (waiting or self.inflight >= self.slots):
-            raise HttpError(429, "queue_full", f"{most} requests are waiting already (batching.maxQueue).")
+        if max(waiting, self._turns.queue.length) >= most and (
+            waiting or self._turns.queue.length or self.inflight >= self.slots
+        ):
+            self._make_room(request, most)
         request.admitted = self._runtime.clock.now()
         self.inflight += 1
         if self._is_prefill:
@@ -94,19 +107,60 @@ class Admission:
             self.timer.saw_transfer(tokens, now - request.prefilled, now)
 
     async def wait_for_turn(self, request: SidecarRequest) -> None:
-        """For an engine that must never be given more requests than it has slots."""
-        await self._turns.acquire()
-        request.has_turn = True
+        turns, began = self._turns, self._runtime.clock.now()
+        uncached = request.headers.get(header_names.UNCACHED, b"")
+        tokens = int(uncached[:9]) if uncached.isdigit() else estimate_tokens(request.body, len(request.body))
+        request.ticket = ticket = turns.queue.ticket(self._runtime.tenant(request.tenant), tokens, began)
+        if not turns.queue.length and self._room() >= 0:  # this request is counted already
+            turns.queue.serve(ticket)
+            return
+        request.has_waited, turn = True, turns.hold(ticket)
+        self._release()
+        refusal = await turn
+        request.held_seconds = self._runtime.clock.now() - began
+        if refusal:
+            raise refusal
         # A request that has waited is still served in a drain or a stall, but not in a restart.
         if self._engine.phase != Phase.READY and self._engine.health.restart_requested is not None:
             raise self._not_ready()
 
+    def tick(self) -> None:
+        engine, queue = self._engine, self._turns.queue
+        if engine.sampled > self._limited_at and self.takes_turns:
+            self._limited_at, sample = engine.sampled, engine.sample
+            given, queued = self.inflight - queue.length, sample.waiting - sample.fetching
+            self._limit.follow(given, queue.length, sample.running, min(max(queued, 0), given))
+            queue.forget_idle()
+        if queue.length:
+            self._turns.refuse_passed_over(self._runtime.clock.now())
+            self._release()
+
+    def _room(self) -> int:
+        """How many more the engine may be given."""
+        limit = self._limit.value if self._engine.wire.has_own_queue else self.slots
+        return limit - (self.inflight - self._turns.queue.length)
+
+    def _release(self) -> None:
+        self._turns.release(self._room() if self.takes_turns else self.inflight)
+
+    def _make_room(self, request: SidecarRequest, most: int) -> None:
+        """In a full queue, the 429 goes to the tenant that has least claim."""
+        if self._turns.queue.length and self._engine.wire.has_own_queue and not self._limit.is_reached:
+            self._limit.value += 1
+            self._release()
+            return
+        refusal = HttpError(429, "queue_full", f"{most} requests are waiting already (batching.maxQueue).")
+        if not self._turns.make_room_for(self._runtime.tenant(request.tenant), refusal):
+            raise refusal
+
     def leave(self, request: SidecarRequest) -> None:
-        if request.has_turn:
-            self._turns.release()
+        if request.ticket:
+            self._turns.leave(request.ticket, request.tokens_used()[1])
         if request.admitted is not None:
             self.inflight -= 1
             self.queued_tokens -= request.queued_tokens
+        if self._turns.queue.length:
+            self._release()
         if request.queued_prompt:
             self.prompts.remove(request.queued_prompt, self._runtime.clock.now())
         if not request.is_accepted and request.prefix in self.prefixes:  # so nothing of it is cached

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Coroutine
+from time import monotonic
 from typing import Any, Final
 from urllib.parse import parse_qs
 
@@ -58,6 +59,7 @@ class Sidecar(Proxy):
         self._prover = Prover(handoffs, drain.is_active) if handoffs else None
         self._leader = Leader(runtime, group, engine.health, drain) if group else None
         pipeline = SidecarPipeline(runtime, pod, engine, admission, members, slots, handoffs, self.is_ready)
+        self._ledger = pipeline.ledger
         super().__init__(runtime, pipeline)
 
         gauge = runtime.metrics.gauge
@@ -114,6 +116,7 @@ class Sidecar(Proxy):
             ),
             cache_tokens=sample.cache_tokens,
             written_tokens=sample.written_tokens,
+            tenants=self._ledger.report(monotonic()),
         )
         return self._leader.describe(state) if self._leader else state
 
@@ -135,6 +138,7 @@ class Sidecar(Proxy):
             self.admission.prefixes.clear()
         if self.handoffs:
             self.handoffs.tick()
+        self.admission.tick()
         self._time_steps()
         self._drain.tick()
         self._monitor.follow_drain(self._drain.is_active() and self._drain.is_done())

@@ -7,9 +7,11 @@ prompt itself. Prefill always computes it. A stream that the router may resume h
 """
 
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
+from urllib.parse import quote as url_quote
 
-from tandem.engines import wire
+from tandem.engines import routes, wire
 from tandem.engines.bounded_json import read_object
 from tandem.engines.fields import Fields, is_true, without
 from tandem.engines.route import Route
@@ -23,7 +25,7 @@ from tandem.proxy.relay.exchange import Exchange
 from tandem.proxy.relay.headers import crossing
 from tandem.proxy.request import Request, read_json
 from tandem.proxy.runtime import Runtime
-from tandem.proxy.sidecar import restream
+from tandem.proxy.sidecar import restream, tenancy
 from tandem.proxy.sidecar.admission import Admission
 from tandem.proxy.sidecar.engine_client import EngineClient, http_error_for
 from tandem.proxy.sidecar.handoff import slot_files
@@ -33,6 +35,7 @@ from tandem.proxy.sidecar.request import SidecarRequest
 from tandem.proxy.sidecar.resume import stages
 from tandem.proxy.sidecar.slots import SlotClaim, Slots
 from tandem.proxy.stream import TokenStream, pass_on
+from tandem.state import DEFAULT_TENANT
 
 
 class _EngineStream(TokenStream):
@@ -44,6 +47,11 @@ class _EngineStream(TokenStream):
 
     def saw_tokens(self) -> None:
         self._engine.has_worked = True
+
+    def observe_end(self) -> None:
+        super().observe_end()
+        if self.request.spending or self.request.tenant != DEFAULT_TENANT:
+            self.read_usage()
 
 
 class SidecarPipeline(Pipeline):
@@ -62,8 +70,11 @@ class SidecarPipeline(Pipeline):
         self._pod, self._engine, self._admission = pod, engine, admission
         self._members, self._slots, self._handoffs = members, slots, handoffs
         self._is_prefill = pod.role == "prefill"
+        self.ledger = tenancy.TenantLedger()
         self._identity = identity(runtime.options.service_uid, pod.role, pod.kv_key)
         self._not_forwarded = header_names.NOT_FORWARDED | engine.wire.private_headers
+        priorities = engine.wire.priorities
+        self._not_for_tenants = self._not_forwarded | {priorities.header if priorities else b""}
         # Those of every engine, since one engine can be the back end of another.
         self._transfer_fields = frozenset(name for each in wire.load_all() for name in each.transfer_fields)
         allowed = pod.allows_raw_embeddings
@@ -96,6 +107,8 @@ class SidecarPipeline(Pipeline):
         try:
             if request.route.computes:
                 admission.enter(request)
+                if self.runtime.settings.tenants and not self._is_prefill:
+                    self._count_for_limits(request)
                 if request.prefills is None:
                     admission.queue_prompt(request)
                 if admission.takes_turns:
@@ -109,29 +122,58 @@ class SidecarPipeline(Pipeline):
             with await self._get_answer(request) as call:
                 request.is_accepted = call.status == 200
                 admission.saw_answer(request)
+                if request.held_seconds or request.prefilled or request.attempts:
+                    self._tell_timing(request, call)
+                if (request.ticket or request.spending) and call.complete and not call.streaming:
+                    request.usage.read(call.body)
                 if call.status >= 500 and request.has_broken_prefill:
                     call.headers[RETRY_HEADER] = b"false"
                 if request.unstreamed is not None and call.streaming:
                     await restream.deliver_whole(self._engine.wire, request, call, exchange)
                 elif resumption and call.streaming and call.status == 200:
-                    stream = _EngineStream(request, self.runtime.metrics, self._engine)
-                    await resumption.deliver(call, exchange, stream)
+                    await resumption.deliver(call, exchange, self._stream(request))
                 elif not call.deliver(exchange):
-                    await pass_on(call, exchange, _EngineStream(request, self.runtime.metrics, self._engine))
+                    await pass_on(call, exchange, self._stream(request))
         except UpstreamError as error:
             raise http_error_for(error, is_second_engine=request.has_broken_prefill) from None
         finally:
             self._finish(request)
 
+    def _stream(self, request: SidecarRequest) -> TokenStream:
+        return _EngineStream(request, self.runtime.metrics, self._engine)
+
+    def _count_for_limits(self, request: SidecarRequest) -> None:
+        tenant = self.runtime.tenant(request.tenant)
+        if tenant.max_requests or tenant.tokens_per_minute:
+            self.ledger.begin(request)
+
+    def _tell_timing(self, request: SidecarRequest, call: Call) -> None:
+        if header_names.MEMBER not in request.headers or request.admitted is None or self._is_prefill:
+            return
+        prefill, transfer, pod = 0.0, 0.0, ""
+        if request.attempts and not request.is_computed_here:
+            now, last = self.runtime.clock.now(), request.attempts[-1]
+            prefill = (request.prefilled or now) - request.admitted - request.held_seconds
+            transfer, pod = (
+                now - (request.prefilled or now),
+                url_quote(last.state.pod or last.member.address, ":"),
+            )
+        times = int(request.held_seconds * 1000), int(max(prefill, 0.0) * 1000), int(transfer * 1000)
+        call.headers[header_names.TIMING] = b"%d %d %d %b" % (*times, pod.encode() or b"-")
+
     def _parse(self, request: SidecarRequest, exchange: Exchange) -> None:
         """Reads the body's top level, and removes whatever would make the engine dial out."""
-        passed = crossing(request.headers, self._not_forwarded)
+        passed = crossing(
+            request.headers, self._not_for_tenants if self.runtime.settings.tenants else self._not_forwarded
+        )
         request.forwarded = b"%bx-request-id: %b\r\n" % (passed, request.id)
         route = request.route
         if request.is_form:
             form.short_fields(request.headers, request.body)  # or JSON could pass for a form, unread
         elif (request.body or route.prompted) and not route.opaque:
             read_json(self._parse_json, request.body, request, exchange)
+        elif route is routes.RETRIEVE_RESPONSE or route is routes.CANCEL_RESPONSE:
+            tenancy.guard_responses(request)
 
     def _parse_json(self, body: bytearray, request: SidecarRequest, exchange: Exchange) -> None:
         engine, given = self._engine.wire, read_object(body)
@@ -144,6 +186,12 @@ class SidecarPipeline(Pipeline):
             raise HttpError(400, "forbidden_field", message)
         if not self._transfer_fields.isdisjoint(request.fields):
             self._replace_transfer_fields(request, given, exchange)
+        if request.route.name == routes.RESPONSES.name and not self._is_prefill:
+            tenancy.guard_responses(request)
+        if engine.priorities and self.runtime.settings.tenants and request.route.computes:
+            request.fields = tenancy.with_priority(
+                request, self.runtime.tenant(request.tenant), engine.priorities
+            )
         request.answers_at_once = request.asks_for_stream = is_true(given, "stream")
         if is_true(given, "background"):  # it is answered before the engine has done anything
             request.shows_work = False
@@ -208,3 +256,5 @@ class SidecarPipeline(Pipeline):
         if request.slot:
             request.slot.release()
         self._admission.leave(request)
+        if request.spending:
+            request.end_spending(monotonic(), has_cost=request.is_accepted)

@@ -5,6 +5,7 @@ from tandem.engines.route import Route
 from tandem.proxy.members import Member
 from tandem.proxy.relay.headers import Headers
 from tandem.proxy.request import Request
+from tandem.proxy.sidecar.fair_queue import Ticket
 from tandem.proxy.sidecar.prompt_queue import QueuedPrompt
 from tandem.proxy.sidecar.slots import SlotClaim
 
@@ -26,7 +27,8 @@ class SidecarRequest(Request):
         self.queued_prompt: QueuedPrompt | None = None  # until its first token
         self.prefix = ""  # the router's summary of its prompt
         self.has_waited = False  # for a slot, or behind another prompt
-        self.has_turn = False
+        self.ticket: Ticket | None = None  # where requests take turns
+        self.held_seconds = 0.0  # until it was this one's
         self.slot: SlotClaim | None = None  # where the sidecar owns the engine's slots
         self.prefilled = 0.0  # when prefill had computed its prompt, by the `AwakeClock`
         self.is_computed_here = False  # the engine was given the prompt, and no KV

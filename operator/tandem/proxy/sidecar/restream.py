@@ -17,6 +17,8 @@ async def deliver_whole(wire: Wire, request: SidecarRequest, call: Call, exchang
     assert wire.restream and request.unstreamed is not None
     stream, ending = await call.rest(), sse.Follower()
     events = sse.Framer().feed(stream)
+    for data in events[-2:]:
+        request.usage.read(data)
     ending.feed(stream[-sse.TAIL_BYTES :])
     if ending.ended_with_error():
         error = next(filter(sse.is_error, events), stream[-sse.TAIL_BYTES :])

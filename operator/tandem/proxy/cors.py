@@ -13,10 +13,19 @@ PREFLIGHT: Final = Route("preflight", b"OPTIONS", computes=False, prompted=False
 
 _VARY: Final = b"vary: origin\r\n"
 _EXPOSED: Final = (
-    b"access-control-expose-headers: x-request-id, x-should-retry, x-tandem-refusal, retry-after\r\n"
+    b"access-control-expose-headers: x-request-id, x-should-retry, x-tandem-refusal, retry-after, "
+    b"x-ratelimit-limit-requests, x-ratelimit-remaining-requests, x-ratelimit-reset-requests, "
+    b"x-ratelimit-limit-tokens, x-ratelimit-remaining-tokens, x-ratelimit-reset-tokens\r\n"
 )
 _ALLOWED: Final = b"access-control-allow-methods: GET, POST\r\naccess-control-max-age: 7200\r\n"
 _HEADER_NAMES: Final = re.compile(rb"[\w, -]{1,4096}")
+
+
+def prepare(exchange: Exchange, origins: Sequence[str]) -> bool:
+    """Adds the headers that any answer needs. True for a preflight, which is let in with no key."""
+    if origins:
+        exchange.added_headers = answer_headers(exchange.headers, origins)
+    return bool(origins) and is_preflight(exchange)
 
 
 def is_preflight(exchange: Exchange) -> bool:

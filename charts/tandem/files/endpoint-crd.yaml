@@ -1,0 +1,1 @@
+../../../crds/inferenceendpoints.serving.tandem.dev.yaml

@@ -1,0 +1,1 @@
+"""The decisions for an InferenceEndpoint: which model leads where, and its status."""
