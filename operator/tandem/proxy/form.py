@@ -1,11 +1,8 @@
 """Reading a multipart/form-data body, such as an upload of audio."""
 
 import logging
+from collections.abc import Callable
 from typing import Any, Final
-
-from python_multipart import MultipartParser
-from python_multipart.exceptions import FormParserError
-from python_multipart.multipart import parse_options_header
 
 from tandem.engines.bounded_json import MOST_FIELDS
 from tandem.proxy.relay.errors import HttpError
@@ -22,10 +19,15 @@ def is_form(headers: Headers) -> bool:
 
 def short_fields(headers: Headers, body: bytearray) -> dict[bytes, slice]:
     """Where each short value lies in the body, by its name. Nothing is copied."""
+    # Most services never get a form, and the library and its imports would take 2 MB of each process.
+    from python_multipart import MultipartParser
+    from python_multipart.exceptions import FormParserError
+    from python_multipart.multipart import parse_options_header
+
     _, options = parse_options_header(headers[b"content-type"])
     if not (boundary := options.get(b"boundary")):
         raise _invalid("its Content-Type names no boundary")
-    parts = _Parts()
+    parts = _Parts(parse_options_header)
     callbacks: Any = {name: getattr(parts, name) for name in dir(parts) if name.startswith("on_")}
     unchanged: Any = body  # the parser only reads it
     try:
@@ -44,7 +46,8 @@ def _invalid(reason: str) -> HttpError:
 class _Parts:
     """The parser's callbacks. It gets the whole body at once, so offsets are the body's."""
 
-    def __init__(self) -> None:
+    def __init__(self, parse_header: Callable[[bytes], tuple[bytes, dict[bytes, bytes]]]) -> None:
+        self._parse_header = parse_header
         self.found: dict[bytes, slice] = {}
         self.has_ended = False
         self._count, self._header, self._name = 0, b"", b""
@@ -59,7 +62,7 @@ class _Parts:
 
     def on_header_value(self, data: bytes, start: int, end: int) -> None:
         if self._header == b"content-disposition":
-            self._name = parse_options_header(bytes(data[start:end]))[1].get(b"name", b"")
+            self._name = self._parse_header(bytes(data[start:end]))[1].get(b"name", b"")
 
     def on_part_data(self, data: bytes, start: int, end: int) -> None:
         if self._name and end - start <= _LONGEST_VALUE:

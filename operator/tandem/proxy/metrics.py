@@ -1,22 +1,19 @@
-"""Prometheus metrics that router and sidecar share."""
+"""Prometheus metrics that router and sidecar share, in its text format.
+
+Importing prometheus_client for that would add a tenth to each process's memory.
+"""
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
-
-from prometheus_client.exposition import generate_latest
-from prometheus_client.metrics_core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
 
 CONTENT_TYPE = b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n"
 
 Counts = defaultdict[tuple[object, ...], int]  # by the labels' values. A Counter is slower to add to
+Series = list[tuple[tuple[str, ...], float]]  # the labels' values, and the value
 
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 _WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
 _GAPS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
 
@@ -43,7 +40,7 @@ class Histogram:
 class Metrics:
     def __init__(self, program: str) -> None:
         self._prefix = f"tandem_{program}_"
-        self._families: list[Callable[[], Metric]] = []
+        self._families: list[Callable[[], str]] = []
         self.requests = self.counter("requests", "Requests ended; 499: the client left.", "route", "status")
         self.refusals = self.counter("refusals", "Requests ended by an error of Tandem's own.", "reason")
         self.duration = self.histogram("request_duration_seconds", "From arrival to the end.")
@@ -60,41 +57,42 @@ class Metrics:
 
     def total(self, name: str, help: str, read: Callable[[], float]) -> None:
         """A counter that is kept elsewhere."""
-        self._families.append(lambda: CounterMetricFamily(self._prefix + name, help, value=read()))
+        self.totals(name, help, (), lambda: [((), float(read()))])
 
-    def totals(
-        self,
-        name: str,
-        help: str,
-        labels: tuple[str, ...],
-        read: Callable[[], list[tuple[tuple[str, ...], float]]],
-    ) -> None:
+    def totals(self, name: str, help: str, labels: tuple[str, ...], read: Callable[[], Series]) -> None:
         """The same, with labels."""
-
-        def family() -> Metric:
-            metric = CounterMetricFamily(self._prefix + name, help, labels=labels)
-            for values, count in read():
-                metric.add_metric(values, count)
-            return metric
-
-        self._families.append(family)
+        full = f"{self._prefix}{name}_total"
+        self._families.append(lambda: _head(full, help, "counter") + _lines(full, labels, read()))
 
     def gauge(self, name: str, help: str, read: Callable[[], float]) -> None:
-        self._families.append(lambda: GaugeMetricFamily(self._prefix + name, help, value=read()))
+        full = self._prefix + name
+        self._families.append(lambda: f"{_head(full, help, 'gauge')}{full} {float(read())}\n")
 
     def histogram(self, name: str, help: str, bounds: Iterable[float] = _WAITS) -> Histogram:
-        histogram = Histogram(bounds)
+        histogram, full = Histogram(bounds), self._prefix + name
 
-        def family() -> Metric:
-            edges = [*map(str, histogram.bounds), "+Inf"]
-            buckets = list(zip(edges, accumulate(histogram.counts), strict=True))
-            return HistogramMetricFamily(self._prefix + name, help, buckets, histogram.total)
+        def family() -> str:
+            edges, counts = [*map(str, histogram.bounds), "+Inf"], list(accumulate(histogram.counts))
+            buckets: Series = [((edge,), float(count)) for edge, count in zip(edges, counts, strict=True)]
+            sums = f"{full}_count {float(counts[-1])}\n{full}_sum {histogram.total}\n"
+            return _head(full, help, "histogram") + _lines(f"{full}_bucket", ("le",), buckets) + sums
 
         self._families.append(family)
         return histogram
 
-    def collect(self) -> Iterator[Metric]:
-        return (family() for family in self._families)
-
     def render(self) -> bytes:
-        return generate_latest(self)
+        return "".join([family() for family in self._families]).encode(errors="replace")
+
+
+def _head(name: str, help: str, kind: str) -> str:
+    return f"# HELP {name} {help}\n# TYPE {name} {kind}\n"
+
+
+def _lines(name: str, labels: Sequence[str], series: Series) -> str:
+    lines = []
+    for values, value in series:
+        pairs = sorted(
+            [f'{key}="{text.translate(_ESCAPES)}"' for key, text in zip(labels, values, strict=True)]
+        )
+        lines.append(f"{name}{{{','.join(pairs)}}} {value}\n" if pairs else f"{name} {value}\n")
+    return "".join(lines)

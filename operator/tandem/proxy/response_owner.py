@@ -3,9 +3,9 @@
 The tag is no secret: an id with another tag is the name of no response. The tenant `default` has none.
 """
 
+import os
 import re
 from hashlib import blake2s
-from secrets import token_hex
 from typing import Final
 
 from tandem.proxy.relay.errors import HttpError
@@ -15,7 +15,7 @@ _TAG: Final = re.compile(r"_t[0-9a-f]{16}\Z")
 
 
 def new_id(tenant: str) -> str:
-    return f"resp_{token_hex(16)}{_tag_for(tenant)}"
+    return f"resp_{os.urandom(16).hex()}{_tag_for(tenant)}"
 
 
 def is_tagged(response_id: str) -> bool:

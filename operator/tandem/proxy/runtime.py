@@ -1,9 +1,9 @@
 """What all parts of one router or sidecar share: its flags, settings, keys, clock and metrics."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from secrets import token_hex
 
 import msgspec
 
@@ -33,7 +33,7 @@ class Runtime:
     def __init__(self, program: str, options: Options) -> None:
         self.options = options
         self.clock = AwakeClock()
-        self.name = token_hex(6).encode()  # of this process, among its peers
+        self.name = os.urandom(6).hex().encode()  # of this process, among its peers
         self.metrics = Metrics(program)
         self.keys = Keyring(options.api_keys, options.other_api_keys, is_entry_point=program != "sidecar")
         self._file = LiveFile(options.settings, read_settings) if options.settings else None
