@@ -33,7 +33,11 @@ def _start(
 ) -> tuple[Engines, Front]:
     decode = [free_port() for _ in range(members)]
     engines = Engines(
-        decode, [free_port()] if handoff else [], sidecars=handoff, tenants=tenants, is_endpoint=is_endpoint
+        decode,
+        [free_port()] if handoff else [],
+        sidecars=handoff or (tenants > 0 and not is_endpoint),
+        tenants=tenants,
+        is_endpoint=is_endpoint,
     )
     ports = ("--decode", *engines.decode, "--prefill", *engines.prefill)
     rig.start("engines", sys.executable, "-m", "bench.upstream", "--rate", rate, *ports)

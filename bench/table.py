@@ -81,8 +81,8 @@ TRIALS = {
     "requests-200-members": Trial(Requests(8 << 10, 20_000, members=200), [TANDEM]),
     "streams-20-members": Trial(Streams(200, rate=50, seconds=5, members=20), [TANDEM]),
     "streams-200-members": Trial(Streams(200, rate=50, seconds=5, members=200), [TANDEM]),
-    "requests-100-tenants": Trial(Requests(8 << 10, 20_000, tenants=100), [TANDEM]),
-    "requests-1000-tenants": Trial(Requests(8 << 10, 20_000, tenants=1000), [TANDEM]),
+    "requests-100-tenants": Trial(Requests(8 << 10, 20_000, 2, tenants=100), [TANDEM]),
+    "requests-1000-tenants": Trial(Requests(8 << 10, 20_000, 2, tenants=1000), [TANDEM]),
     "endpoint-20-models": Trial(Requests(8 << 10, 20_000, 20, tenants=100, is_endpoint=True), [TANDEM]),
     "endpoint-200-models": Trial(Requests(8 << 10, 20_000, 200, tenants=1000, is_endpoint=True), [TANDEM]),
     "fairness-llamacpp": Trial(Fairness("llamacpp"), [TANDEM], rounds=1),
@@ -167,8 +167,16 @@ ROWS: Mapping[str, Sequence[Line]] = {
         _scaled("CPU per chunk, 200 members, µs", "streams-200-members", "streams-20-members"),
     ],
     "tenants": [
-        _scaled("CPU per 8 KB request, 1,000 tenants, µs", "requests-1000-tenants", "requests-100-tenants"),
-        _scaled("Endpoint: the same, and 200 models, µs", "endpoint-200-models", "endpoint-20-models"),
+        _scaled(
+            "Router and sidecar: CPU per 8 KB request, 1,000 tenants, µs",
+            "requests-1000-tenants",
+            "requests-100-tenants",
+        ),
+        _scaled(
+            "Endpoint: CPU per 8 KB request, 1,000 keys and 200 models, µs",
+            "endpoint-200-models",
+            "endpoint-20-models",
+        ),
     ],
     "fairness": [line for engine in ("llamacpp", "vllm") for line in _fair(engine)],
     "chats": [

@@ -21,6 +21,9 @@ watchNodes: false
 # Let the roles view, edit and admin cover InferenceServices.
 aggregateRoles: true
 
+# Let the operator patch pods. It annotates them: which is to go when a pool shrinks, and that routers have new settings.
+annotatePods: true
+
 monitoring:
   # For the operator and each service, where Prometheus Operator is installed.
   podMonitors: true

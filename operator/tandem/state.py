@@ -111,7 +111,6 @@ class Timings(Struct, rename="camel", frozen=True, omit_defaults=True):
 class TenantUse(Struct, array_like=True, frozen=True):
     """What one router has sent a decode pod for a tenant that has a limit."""
 
-    tenant: str = ""
     router: str = ""  # empty for requests that came through none
     requests: int = 0
     tokens: int = 0  # in the last minute
@@ -152,7 +151,7 @@ class MemberState(Struct, rename="camel", frozen=True):
     timings: Timings | None = None  # None: a sidecar that times nothing
     cache_tokens: int = 0  # what its KV cache holds; 0 where that is not known
     written_tokens: int = 0  # put in that cache during this run
-    tenants: tuple[TenantUse, ...] = ()
+    tenants: dict[str, list[TenantUse]] = field(default_factory=dict)  # by name
 
 
 class MemberView(Struct, rename="camel", frozen=True):

@@ -11,6 +11,7 @@ import yaml
 from tandem.api import names
 from tandem.api.status import Status
 from tandem.validate.check import check
+from tandem.validate.endpoint import check_endpoint
 from tests.support.rendering import ROOT, manifest
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -33,7 +34,9 @@ def blocks(page):
 def faults(text):
     found = []
     for document in yaml.safe_load_all(text):
-        if document.get("kind") == names.KIND or names.GROUP in document.get("apiVersion", ""):
+        if document.get("kind") == names.ENDPOINT_KIND:
+            found += check_endpoint(document)[1]
+        elif document.get("kind") == names.KIND or names.GROUP in document.get("apiVersion", ""):
             found += check(document).errors
         elif "kind" not in document and not OTHER_FILE.match(text):
             Status.model_validate(document.pop("status", {}))

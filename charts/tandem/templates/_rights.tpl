@@ -34,7 +34,7 @@
   # The patches are annotations: which pod goes first when a pool shrinks, and that routers have new settings.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch, patch]
+    verbs: [list, watch{{ if .Values.annotatePods }}, patch{{ end }}]
   # Only the kubelet's Events say that a pod waits for a missing Secret volume.
   - apiGroups: [""]
     resources: [events]

@@ -48,7 +48,7 @@ class Member(Pod):
         self.unreadable = ""  # why its `/state` cannot be used
 
     def view(self, ejected: str = "") -> MemberView:
-        state = msgspec.structs.replace(self.state, prefixes=(), tenants=())
+        state = msgspec.structs.replace(self.state, prefixes=(), tenants={})
         return MemberView(self.address, self.reachable, state, ejected)
 
 

@@ -99,25 +99,36 @@ def test_with_chosen_namespaces_nothing_need_be_cluster_wide(kubectl):
     assert bound == {"a", "b", kubectl.namespace}
 
 
-def test_the_packaged_chart_holds_the_generated_crd(kubectl, tmp_path):
+def test_the_packaged_chart_holds_the_generated_crds(kubectl, tmp_path):
     kubectl.helm("package", CHART, "-d", tmp_path)
 
-    crd = rendered(kubectl, chart=tmp_path / f"tandem-{__version__}.tgz")["CustomResourceDefinition"]
+    packaged = kubectl.helm("template", "tandem", tmp_path / f"tandem-{__version__}.tgz", REPOSITORY)
 
-    (source,) = (CHECKOUT / "crds").glob("*.yaml")
-    assert crd["spec"] == yaml.safe_load(source.read_text())["spec"]
+    objects = filter(None, yaml.safe_load_all(packaged))
+    crds = {each["metadata"]["name"]: each["spec"] for each in objects if each["kind"].startswith("Custom")}
+    sources = (CHECKOUT / "crds").glob("*.yaml")
+    assert crds == {source.stem: yaml.safe_load(source.read_text())["spec"] for source in sources}
     assert "CustomResourceDefinition" not in rendered(kubectl, "--set=crd.install=false")
 
 
-def test_the_operator_may_read_no_secret_and_write_no_spec_or_pod(kubectl):
-    roles = rendered(kubectl, "--set=aggregateRoles=false")
+def operators_rights(kubectl, *flags):
+    roles = rendered(kubectl, "--set=aggregateRoles=false", *flags)
     rules = roles["ClusterRole"]["rules"] + roles["Role"]["rules"]
+    return {(resource, verb) for rule in rules for resource in rule["resources"] for verb in rule["verbs"]}
 
-    rights = {(resource, verb) for rule in rules for resource in rule["resources"] for verb in rule["verbs"]}
+
+def test_the_operator_may_read_no_secret_and_write_no_spec_or_pod(kubectl):
+    rights = operators_rights(kubectl, "--set=annotatePods=false")
 
     assert not [right for right in rights if "*" in right or right[0].startswith(("secrets", "pods/"))]
-    for resource in ("inferenceservices", "pods"):
+    for resource in ("inferenceservices", "inferenceendpoints", "pods"):
         assert {verb for name, verb in rights if name == resource} <= {"get", "list", "watch"}
+
+
+def test_annotating_pods_is_on_by_default_and_takes_one_more_right(kubectl):
+    without = operators_rights(kubectl, "--set=annotatePods=false")
+
+    assert operators_rights(kubectl) - without == {("pods", "patch")}
 
 
 def older_chart(folder):

@@ -5,6 +5,7 @@ import yaml
 from sandbox import manifest as plain
 from sandbox.process import CHECKOUT, wait_until
 from tandem import __version__
+from tandem.api import names
 from tests.support import argocd
 from tests.support.rendering import accepted, as_started, container, manifest
 
@@ -42,7 +43,8 @@ def test_the_patch_adds_the_health_script_and_keeps_argo_cds_other_settings(kube
 
     kubectl("patch", "configmap", "argocd-cm", "--patch-file", argocd.PATCH)
 
-    assert kubectl.get("configmap", "argocd-cm")["data"].keys() == {"url", argocd.KEY}
+    for_endpoints = argocd.KEY.replace(names.KIND, names.ENDPOINT_KIND)
+    assert kubectl.get("configmap", "argocd-cm")["data"].keys() == {"url", argocd.KEY, for_endpoints}
 
 
 def test_a_service_that_no_operator_has_seen_is_progressing(kubectl):

@@ -7,6 +7,7 @@ import pytest
 from sandbox.process import wait_until
 from tandem.state import read_settings
 from tests.support.commands import tandem
+from tests.support.controller import operator_process
 from tests.support.rendering import manifest
 from tests.support.specs import endpoint
 
@@ -98,3 +99,15 @@ def test_a_name_that_is_taken_or_a_bad_edit_stalls_it_and_harms_nothing(op, name
         "the fault",
     )
     assert op.kubectl.items("deployments", f"tandem.dev/endpoint={front}")
+
+
+def test_an_operator_with_no_right_to_endpoints_serves_services(api_server, tmp_path, name):
+    """As under the rights of an earlier release."""
+    with operator_process(api_server, tmp_path) as op:
+        with op.stopped():
+            role = op.kubectl.get("clusterrole", op.account)
+            for rule in role["rules"]:
+                rule["resources"] = [each for each in rule["resources"] if "endpoints" not in each]
+            op.kubectl("replace", "-f", "-", stdin=json.dumps(role))
+        op.create(name)
+        assert op.page("/readyz").status_code == 200

@@ -11,10 +11,12 @@ from tandem.state import Tenant
 FLOOD, LIGHT = Tenant("flood"), Tenant("light")
 
 
-class Queue(FairQueue):
+class Queue:
     def __init__(self):
-        super().__init__()
-        self.answers = {}
+        self.queue, self.answers = FairQueue(), {}
+
+    def __getattr__(self, name):  # a compiled class cannot be subclassed
+        return getattr(self.queue, name)
 
     def wait(self, tenant, count=1, prompt=100, answer=50, now=0.0):
         for _ in range(count):

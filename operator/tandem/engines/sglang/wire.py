@@ -143,5 +143,7 @@ def build(options: Options) -> Wire:
         handoff=BootstrapRooms(options.bootstrap_port) if options.bootstrap_port else None,
         resume=FinalMessage(),
         tells_usage_if_asked=True,
-        priorities=Priorities(is_lowest_first=options.priority == "lowest") if options.priority else None,
+        priorities=Priorities(options.priority == "lowest", b"x-override-priority")
+        if options.priority
+        else None,
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Final
 
 from tandem.api import names
-from tandem.api.endpoint import Endpoint, EndpointStatus
+from tandem.api.endpoint import EndpointStatus
 from tandem.api.status import Condition, ConditionStatus, ConditionType
 from tandem.kube.objects import Object, is_deleting, is_ready, status_of
 from tandem.plan.endpoint.table import Table
@@ -19,36 +19,30 @@ _MOST_LINES: Final = 8
 
 def endpoint_status(
     snapshot: Snapshot,
-    before: EndpointStatus,
-    endpoint: Endpoint | None,
     table: Table | None,
     blockers: Sequence[Finding],
     unwatched: Sequence[str],
+    write_warnings: Sequence[Finding],
 ) -> EndpointStatus:
     """`snapshot` has the endpoint's own children and pods. `table` is None if it has not been applied."""
+    before, front = EndpointStatus.of(snapshot.resource), snapshot.accepted
     findings = sorted(blockers or _pod_findings(snapshot), key=lambda each: each.level)
-    status = before.model_copy(
-        update={
-            "observed_generation": snapshot.generation,
-            "conditions": list(_conditions(snapshot, before, findings)),
-            "warnings": [
-                *map(str, snapshot.warnings),
-                *(each.line() for each in route_warnings(snapshot.children)),
-            ],
-        }
-    )
-    if endpoint is None or table is None:
-        return status
-    front = endpoint.front
-    return status.model_copy(
-        update={
+    lines = (each.line() for each in (*route_warnings(snapshot.children), *write_warnings))
+    warnings = [*map(str, snapshot.warnings), *lines]
+    changes: Object = {
+        "observed_generation": snapshot.generation,
+        "conditions": list(_conditions(snapshot, before, findings)),
+        "warnings": warnings,
+    }
+    if front and table:
+        changes |= {
             "url": names.url(front.name, front.namespace, front.spec.expose.port),
             "services": len(table.services),
             "models": table.models,
             "conflicts": table.conflicts,
-            "warnings": [*status.warnings, *_table_warnings(table, unwatched)],
+            "warnings": [*warnings, *_table_warnings(table, unwatched)],
         }
-    )
+    return before.model_copy(update=changes)
 
 
 def _table_warnings(table: Table, unwatched: Sequence[str]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The services behind an endpoint, by the names of their models."""
 
 import asyncio
+import socket
 from collections.abc import Sequence
 from time import monotonic
 from typing import Final
@@ -14,12 +15,24 @@ from tandem.state import Upstream
 
 _KEEP_ALIVE: Final = 60.0
 _LOOK_UP_WITHIN: Final = 1.0  # so that a broken service delays no list of models for long
+# Nothing polls a service's routers, so only TCP can tell that one has gone with its node. The time-out is
+# longer than a router may leave a body unread.
+_TCP_OPTIONS: Final = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_USER_TIMEOUT": 70_000}
+_SOCKET_OPTIONS: Final = [
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    *(
+        (socket.IPPROTO_TCP, getattr(socket, name), n)
+        for name, n in _TCP_OPTIONS.items()
+        if hasattr(socket, name)
+    ),
+]
 
 
 class Service:
     def __init__(self, upstream: Upstream) -> None:
         self.upstream = upstream
         self.pool = ConnectionPool(full_name(upstream.host), upstream.port, _KEEP_ALIVE)
+        self.pool.socket_options = _SOCKET_OPTIONS
         self.requests = 0
         self.waiting_bytes = 0  # of the bodies of requests that have no answer yet
 

@@ -49,6 +49,7 @@ class ConnectionPool:
         self.idle: dict[Connection, float] = {}  # since when; the newest last
         self.calls: set[Call] = set()
         self.last_answer = 0.0  # when a call was last answered whole
+        self.socket_options: list[tuple[int, int, int]] = []  # for each new connection
         self._host_line = self.address.encode()
 
     def call(self, method: bytes, target: bytes, headers: bytes = b"", body: Body = b"") -> "Call":
@@ -93,6 +94,9 @@ class ConnectionPool:
         except OSError as error:
             cause = Cause.EXHAUSTED if error.errno in _OUT_OF_RESOURCES else Cause.UNREACHABLE
             raise UpstreamError(cause, f"no connection: {error.strerror or 'timed out'}") from None
+        for option in self.socket_options:
+            if not connection.transport.is_closing():
+                connection.transport.get_extra_info("socket").setsockopt(*option)
         return connection
 
 

@@ -95,7 +95,9 @@ class Accounting:
 def read_timing(request: RouterRequest, call: Call) -> None:
     """Of the attempt that is answered. All before it counts as queued."""
     request.queue_seconds = request.attempts[-1].began - request.arrived
-    told = call.headers.pop(header_names.TIMING, b"").split(b" ")
+    if header_names.TIMING not in call.headers:
+        return
+    told = call.headers.pop(header_names.TIMING).split(b" ")
     if len(told) == 4 and b"".join(told[:3]).isdigit() and all(told[:3]):
         request.queue_seconds += int(told[0][:9]) / 1000
         request.prefill_seconds, request.transfer_seconds = int(told[1][:9]) / 1000, int(told[2][:9]) / 1000

@@ -47,9 +47,9 @@ class Limiter:
     def __init__(self, runtime: Runtime, members: Members, name: str) -> None:
         self._runtime, self._members, self._name = runtime, members, name
         self._own: dict[str, _Own] = {}
-        self._reports: dict[str, tuple[float, tuple[TenantUse, ...]]] = {}  # by address, with their time
-        self._others: dict[str, _Use] = {}
-        self._summed = 0.0
+        self._reports: dict[str, tuple[float, dict[str, list[TenantUse]]]] = {}  # by address, with their time
+        self._others: dict[str, _Use] = {}  # by tenant: sums of those, each made when it is first needed
+        self._followed = 0.0
 
     async def admit(self, request: RouterRequest, tenant: Tenant) -> None:
         own = self._own.get(tenant.name) or self._own.setdefault(tenant.name, _Own())
@@ -64,8 +64,7 @@ class Limiter:
         own.spending.begin(request.guess)
 
     def tick(self, now: float) -> None:
-        """A pod that has gone leaves its tokens behind for the rest of the window."""
-        if not (self._reports or self._runtime.settings.tenants) or now - self._summed < _LOOK_AGAIN:
+        if not (self._reports or self._runtime.settings.tenants):
             return
         for member in self._members.by_address.values():
             if member.reachable:
@@ -73,18 +72,24 @@ class Limiter:
         self._reports = {
             key: each for key, each in self._reports.items() if now - each[0] < WINDOW and each[1]
         }
-        self._others, self._summed = {}, now
-        for heard, rows in self._reports.values():
-            for row in rows:
-                if row.router != self._name:
-                    use = self._others.get(row.tenant) or self._others.setdefault(row.tenant, _Use())
-                    use.requests += row.requests if heard == now else 0
-                    use.tokens += int(row.tokens * (1 - (now - heard) / WINDOW))
-                    use.relief = min(use.relief, row.relief)
+        self._others, self._followed = {}, now
+
+    def _of_others(self, tenant: str) -> _Use:
+        """A pod that has gone leaves its tokens behind, and they fade over the window."""
+        use = self._others.get(tenant)
+        if use is None:
+            use = self._others[tenant] = _Use()
+            for heard, report in self._reports.values():
+                for row in report.get(tenant, []):
+                    if row.router != self._name:
+                        use.requests += row.requests if heard == self._followed else 0
+                        use.tokens += int(row.tokens * (1 - (self._followed - heard) / WINDOW))
+                        use.relief = min(use.relief, row.relief)
+        return use
 
     def _has_room(self, tenant: Tenant, own: _Own, period: float) -> bool:
         """Raises the 429 if the tenant is at a limit. False if that depends on other routers' news."""
-        now, others = monotonic(), self._others.get(tenant.name) or _Use()
+        now, others = monotonic(), self._of_others(tenant.name)
         use = _Use(own.spending.requests, own.spending.tokens(now))
         heard, peers = own.heard_of(use, period, now), max(self._runtime.settings.routers - 1, 0)
         requests, tokens = use.requests + others.requests, use.tokens + others.tokens

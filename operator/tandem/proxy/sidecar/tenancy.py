@@ -64,13 +64,15 @@ class TenantLedger:
         request.guess = guess_tokens(request.prompt_tokens, limit)
         spending.begin(request.guess)
 
-    def report(self, now: float) -> tuple[TenantUse, ...]:
-        rows: list[TenantUse] = []
+    def report(self, now: float) -> dict[str, list[TenantUse]]:
+        rows: dict[str, list[TenantUse]] = {}
         for key, spending in list(self._rows.items()):
             tokens = spending.tokens(now)
             if tokens or spending.requests:
                 relief = round(spending.seconds_to_relief(now), 1)
-                rows.append(TenantUse(key[0], key[1].decode(), spending.requests, tokens, relief))
+                rows.setdefault(key[0], []).append(
+                    TenantUse(key[1].decode(), spending.requests, tokens, relief)
+                )
             else:
                 del self._rows[key]
-        return tuple(rows)
+        return rows
