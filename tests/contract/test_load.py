@@ -80,13 +80,13 @@ def test_the_counters_tell_when_a_prompt_has_been_evicted(decode):
         eventually(lambda: read().progress == before.progress + len(prompt) + 1)
         return read().written_tokens - before.written_tokens
 
-    assert (send(7000, 2), send(7000, 2)) == (2 * BLOCK_SIZE + 2, 2)
+    assert (send(7500, 2), send(7500, 2)) == (2 * BLOCK_SIZE + 2, 2)
     began = read()
     assert began.cache_tokens
     firsts = itertools.count(8000)
     while read().written_tokens - began.written_tokens < began.cache_tokens:
         send(next(firsts), 5)
-    assert send(7000, 2) == 2 * BLOCK_SIZE + 2
+    assert send(7500, 2) == 2 * BLOCK_SIZE + 2
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -169,7 +169,7 @@ class Rig(ExitStack):
         self.folder = folder
         self.sidecars, self.routers = [], []
         self.settings_file = folder / "settings.json"
-        self.settings = {}
+        self.settings = {"alwaysHandOff": True}  # or a busy machine would decide which requests do
         self.configure()
 
     def configure(self, **settings):

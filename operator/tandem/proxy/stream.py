@@ -13,6 +13,7 @@ from tandem.proxy.request import Request
 # Load balancers close a connection that is idle for 30 or 60 s. Until then, an error keeps its HTTP status.
 KEEP_ALIVE_SECONDS: Final = 10.0
 _CODE: Final = re.compile(rb"[a-z_]{1,40}")
+_ONLY_USAGE: Final = b'"choices":[]'  # inside a text, the quotes would be escaped
 
 
 class TokenStream(Tap):
@@ -27,6 +28,8 @@ class TokenStream(Tap):
 
     def saw(self, piece: bytes, now: float) -> None:
         request, tokens = self.request, self._events.feed(piece)
+        if tokens and piece.find(_ONLY_USAGE) >= 0:
+            tokens -= 1
         if not request.first_token:
             request.first_token = request.last_token = now
             self._metrics.first_token.observe(now - request.arrived)

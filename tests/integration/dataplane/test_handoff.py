@@ -164,6 +164,21 @@ def test_few_uncached_tokens_are_computed_on_decode(rig):
     assert decode.handoffs("transferred") == 1
 
 
+def test_an_idle_pair_hands_off_and_decode_computes_what_would_wait_long_for_prefill(rig):
+    rig.configure(alwaysHandOff=False)
+    _, decode, router = rig.pod("prefill", prefill_seconds=0.002), rig.pod("decode"), rig.router()
+    rig.start()
+    router.complete(PROMPT)
+    assert decode.handoffs("transferred") == 1
+
+    with router.send_and_stay({"prompt": "long " * 30000, "max_tokens": 1}):
+        until(lambda: any(each["state"]["queuedTokens"] > 10000 for each in router.state()["members"]))
+        router.complete("another " + PROMPT)
+
+    assert decode.handoffs("transferred") == 1
+    assert router.metric("tandem_router_dispatches_total", prefill="decode_sooner") == 1
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("moment", ["prefilling", "pulling"])
 def test_a_prefill_frozen_in_mid_handoff_costs_no_request_and_decode_is_not_blamed(

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from operator import itemgetter
 
 import openai
 import pytest
@@ -20,6 +21,10 @@ def hold(stack, front, tenant, count=1):
     return [stack.enter_context(front.send_and_stay(ENDLESS, headers=header)) for _ in range(count)]
 
 
+def load(pod):
+    return itemgetter("inflight", "running", "waiting")(pod.state())
+
+
 def start(rig, *, slots=2, routers=1, **settings):
     rig.configure(**settings)
     pod = rig.pod(
@@ -35,9 +40,9 @@ def test_a_light_tenant_passes_a_full_queue_and_it_is_the_flood_that_is_refused(
     pod, router = start(rig, decode={"maxQueue": 10})
     with contextlib.ExitStack() as stack:
         running = hold(stack, router, "flood", 3)  # two in the batch, and one ready for it
-        until(lambda: pod.state()["inflight"] == 3)
+        until(lambda: load(pod) == (3, 2, 1))
         hold(stack, router, "flood", 9)
-        until(lambda: pod.state()["waiting"] == 10)
+        until(lambda: load(pod) == (12, 2, 10))
         assert router.post(SHORT, headers=key_of("flood")).status_code == 429
 
         light = background(router.post, SHORT, headers=key_of("light") | {"x-request-id": "light"})
@@ -174,7 +179,7 @@ def test_a_stored_response_is_its_tenants_alone(rig):
 
 @pytest.mark.parametrize("resume", [True, False])
 def test_the_tokens_counted_are_those_that_clients_were_told_through_a_pair(rig, resume):
-    rig.configure(resume=resume, model=MODEL, alwaysHandOff=True)
+    rig.configure(resume=resume, model=MODEL)
     prefill, _, router = (
         rig.pod("prefill", prefill_seconds=0.005),
         rig.pod("decode", pull_seconds=0.05),
