@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import random
 import statistics
 import time
 from dataclasses import dataclass
@@ -29,23 +30,25 @@ _LIGHT_KEY = f"light-{API_KEY}"
 @dataclass(frozen=True)
 class Fairness:
     engine: str
+    spread: int = 0  # of the lengths of the flood's answers. With none, a whole batch ends at once
 
     def __call__(self, rig: Rig, contender: str, share: float) -> Figures:
         if self.engine == "llamacpp":
-            return _measure(rig, contender, chats.llamacpp(rig, 1, _SLOTS).decode[0], self.engine, share)
+            return self._measure(rig, contender, chats.llamacpp(rig, 1, _SLOTS).decode[0], share)
         with run_vllm("--served-model-name", MODEL, "--max-num-seqs", str(_SLOTS)) as server:
-            return _measure(rig, contender, server.wait_healthy().port, self.engine, share)
+            return self._measure(rig, contender, server.wait_healthy().port, share)
 
-
-def _measure(rig: Rig, contender: str, port: int, kind: str, share: float) -> Figures:
-    front = start_contender(contender, rig, Engines([port], kind=kind, slots=_SLOTS, sidecars=True))
-    return uvloop.run(_Run(front.ports[0], rig.directory / "api-keys", _PHASE_SECONDS * share).figures())
+    def _measure(self, rig: Rig, contender: str, port: int, share: float) -> Figures:
+        engines = Engines([port], kind=self.engine, slots=_SLOTS, sidecars=True)
+        front, keys = start_contender(contender, rig, engines), rig.directory / "api-keys"
+        return uvloop.run(_Run(front.ports[0], keys, _PHASE_SECONDS * share, self.spread).figures())
 
 
 class _Run:
-    def __init__(self, port: int, keys: Path, seconds: float) -> None:
+    def __init__(self, port: int, keys: Path, seconds: float, spread: int) -> None:
         self._url, self._keys, self._seconds = f"http://{HOST}:{port}/v1/completions", keys, seconds
         self._serials, self._tokens, self._lost = itertools.count(), 0, 0
+        self._spread, self._chance = spread, random.Random(1)
 
     async def figures(self) -> Figures:
         rates: dict[bool, list[float]] = {False: [], True: []}
@@ -80,7 +83,7 @@ class _Run:
 
         async def flood() -> None:
             while True:
-                await self._ask(API_KEY)
+                await self._ask(API_KEY, _TOKENS + self._chance.randint(-self._spread, self._spread))
 
         async def light() -> None:
             while is_fair:
@@ -104,9 +107,9 @@ class _Run:
         new.replace(self._keys)
         await asyncio.sleep(2)  # for the file to be read, and the engine to drop what was cancelled
 
-    async def _ask(self, key: str) -> tuple[float, float]:
+    async def _ask(self, key: str, tokens: int = _TOKENS) -> tuple[float, float]:
         """The time to the first token, and to the last."""
-        body = {"model": MODEL, "prompt": f"{next(self._serials)} is a number, and", "max_tokens": _TOKENS}
+        body = {"model": MODEL, "prompt": f"{next(self._serials)} is a number, and", "max_tokens": tokens}
         body |= {"stream": True, "ignore_eos": True}
         began, first = time.monotonic(), 0.0
         async with self._session.post(self._url, json=body, headers={"x-api-key": key}) as response:

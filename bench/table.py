@@ -56,7 +56,7 @@ _SMALL_CHATS = Workload(
 )
 _MIXED_PROMPTS = Workload(
     chats=70,
-    seconds=140,
+    seconds=70,
     system_prompts=1,
     think_seconds=1,
     turns=(1, 1),
@@ -85,6 +85,7 @@ TRIALS = {
     "requests-1000-tenants": Trial(Requests(8 << 10, 20_000, 2, tenants=1000), [TANDEM]),
     "endpoint-20-models": Trial(Requests(8 << 10, 20_000, 20, tenants=100, is_endpoint=True), [TANDEM]),
     "endpoint-200-models": Trial(Requests(8 << 10, 20_000, 200, tenants=1000, is_endpoint=True), [TANDEM]),
+    "fairness-llamacpp-uneven": Trial(Fairness("llamacpp", spread=6), [TANDEM], rounds=1),
     "fairness-llamacpp": Trial(Fairness("llamacpp"), [TANDEM], rounds=1),
     "fairness-vllm": Trial(Fairness("vllm"), [TANDEM], rounds=1),
     "chats": Trial(Chats(chats.simulated, _BUSY_CHATS), rounds=3),
@@ -178,7 +179,7 @@ ROWS: Mapping[str, Sequence[Line]] = {
             "endpoint-20-models",
         ),
     ],
-    "fairness": [line for engine in ("llamacpp", "vllm") for line in _fair(engine)],
+    "fairness": [line for each in ("llamacpp-uneven", "llamacpp", "vllm") for line in _fair(each)],
     "chats": [
         Line("Chats, simulator: cache hits, %", "chats", "hit_percent", 1.0, higher_is_better=True),
         Line("Chats, simulator: mean first token, ms", "chats", "first_token_ms", 0.5, "round robin"),
