@@ -1,6 +1,7 @@
 """The example of a shared platform, on real llama.cpp."""
 
 import json
+import tarfile
 
 import openai
 import pytest
@@ -8,6 +9,7 @@ import yaml
 
 from sandbox.process import CHECKOUT, wait_until
 from tests.support.argocd import health
+from tests.support.commands import tandem
 from tests.support.traffic import streaming_load
 
 KEYS = {"search": "search-0123456789abcdef", "batch": "batch-0123456789abcdef"}
@@ -27,8 +29,15 @@ def ask(url, tenant, model):
     return None if "Paris" in text else text
 
 
+def bug_report(namespace, name, folder):
+    done = tandem(namespace, "report", name, "--file", str(folder / "report.tar.gz"))
+    assert done.returncode == 0, done
+    with tarfile.open(folder / "report.tar.gz") as archive:
+        return {each.name.partition("/")[2]: archive.extractfile(each).read().decode() for each in archive}
+
+
 @pytest.mark.usefixtures("llamacpp_image")
-def test_one_model_rolls_and_the_other_wakes_behind_one_address(namespace):
+def test_one_model_rolls_and_the_other_wakes_behind_one_address(namespace, tmp_path):
     lines = "".join(f"{name}: {key}\n" for name, key in KEYS.items())
     namespace("create", "secret", "generic", "keys", f"--from-literal=api-keys={lines}")
     for each in yaml.safe_load_all((CHECKOUT / "examples/platform/two-models.yaml").read_text()):
@@ -51,9 +60,9 @@ def test_one_model_rolls_and_the_other_wakes_behind_one_address(namespace):
         load.wait_more(2)
 
     assert load.failures == []
-    logs = [
-        line
-        for pod in namespace.pods("chat", "router")
-        for line in namespace.logs(pod, "router").splitlines()
-    ]
+    files = bug_report(namespace, "chat", tmp_path)
+    logs = [line for name, text in files.items() if "-router-" in name for line in text.splitlines()]
     assert {each.get("tenant") for each in map(json.loads, logs) if each.get("completionTokens")} == set(KEYS)
+    assert all(f"logs/{pod}.log" in files for pod in namespace.pods("chat", "decode"))
+    assert ("POOL" in files["status.txt"], json.loads(files["events.json"]) != []) == (True, True)
+    assert not [word for word in (*KEYS.values(), "France") for text in files.values() if word in text]

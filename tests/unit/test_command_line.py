@@ -9,7 +9,7 @@ import pytest
 from tandem import __version__
 from tandem.cli import command_first, main, parser_for
 from tandem.cli.colour import coloured
-from tandem.cli.commands import COMMANDS
+from tandem.cli.commands import COMMANDS, FOR_PODS, FOR_USERS
 from tests.support.rendering import ROOT
 
 EXAMPLES = [line for _, *lines in COMMANDS.values() for line in lines if not line.startswith("#")]
@@ -92,3 +92,11 @@ def test_colour_changes_no_word(monkeypatch):
 
     assert re.findall(r"\x1b\[(3\d)m", painted) == ["32", "31", "32", "31", "33"]
     assert re.sub(r"\x1b\[\d+m", "", painted) == text
+
+
+def test_the_help_keeps_the_commands_that_pods_run_apart(capsys):
+    main([])
+
+    for_users, for_pods = capsys.readouterr().err.split("commands that pods run:")
+    listed = [re.findall(r"^    (\w+)\s", part, re.MULTILINE) for part in (for_users, for_pods)]
+    assert listed == [list(FOR_USERS), list(FOR_PODS)]

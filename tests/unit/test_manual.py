@@ -4,12 +4,15 @@ A block that is neither, such as Helm values, begins with a comment that names i
 """
 
 import re
+import subprocess
+import sys
 
 import pytest
 import yaml
 
 from tandem.api import names
 from tandem.api.status import Status
+from tandem.plan.observe import reasons
 from tandem.validate.check import check
 from tandem.validate.endpoint import check_endpoint
 from tests.support.rendering import ROOT, manifest
@@ -73,3 +76,22 @@ def test_a_fault_is_found_wherever_a_page_can_hold_one(page):
     ((_, text),) = blocks(page)
 
     assert len(faults(text)) == 1
+
+
+def test_every_reason_has_a_row_in_the_manual():
+    pages = "".join((ROOT / "docs" / name).read_text() for name in ("troubleshooting.md", "status.md"))
+    every = [value for name, value in vars(reasons).items() if name.isupper()]
+
+    assert len(every) > 50
+    assert [reason for reason in every if f"`{reason}`" not in pages] == []
+
+
+def test_the_manuals_import_prints_what_it_shows():
+    command, shown = re.search(
+        r"\$ echo (.*?) \|.*?\n(.*?)```", (ROOT / "docs/moving-in.md").read_text(), re.S
+    ).groups()
+    argv = [sys.executable, "-m", "tandem", "import", "-f", "-"]
+
+    done = subprocess.run(argv, input=command, capture_output=True, text=True, check=True)
+
+    assert done.stdout + done.stderr == shown

@@ -2,12 +2,15 @@
 
 import os
 import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 from tandem.engines.vllm.engine import VLLM
+from tandem.importing import convert
+from tandem.importing.draft import CannotImport
 from tandem.validate.check import Checked, check
 from tests.support.rendering import manifest
 from tests.upstream import recipe_commands
@@ -23,6 +26,7 @@ BLANK = re.compile(r"<\w+>|\$\{?[A-Za-z]")  # for the reader to fill in
 @dataclass
 class Restated:
     source: str
+    words: tuple
     model: str
     flags: dict
     role: str
@@ -39,7 +43,7 @@ def restated():
         if model and not BLANK.search(f"{model} {flags}"):
             spec, role = restate(model, flags)
             spec["engine"]["version"] = VLLM.default_version
-            found.append(Restated(command.source, model, flags, role, check(manifest(**spec))))
+            found.append(Restated(command.source, command.words, model, flags, role, check(manifest(**spec))))
     assert found, f"{checkout} holds no recipe"
     print(f"\n{len(found)} command lines, and {len(commands) - len(found)} more with a blank to fill in")
     return found
@@ -66,6 +70,26 @@ def test_each_of_the_rest_is_refused_with_the_way_to_write_it(restated):
         for fault in each.checked.errors:
             print(f"{each.source}: {fault}")
             assert re.search(r"spec\.\w|parallelism\.\w|as fields and args", fault.fix)
+
+
+def test_import_takes_99_in_100_and_renders_or_lists_each_flag(restated):
+    imported = whole = 0
+    for each in restated:
+        try:
+            result = convert.from_text(shlex.join(("vllm", "serve", *each.words)))
+        except CannotImport as error:
+            print(f"{each.source}: {error}")
+            continue
+        model, rendered = settings(VLLM.launch(check(result.manifest).service, each.role).args)
+        stated, rendered = comparable(each.flags), comparable(rendered)
+        lost = [flag for flag in stated if rendered.get(flag) != stated[flag]]
+        imported, whole = imported + 1, whole + (not lost)
+
+        assert model == each.model or model.startswith("/"), each.source
+        assert len(lost) <= sum(note.startswith("dropped") for note in result.notes), (each.source, lost)
+    print(f"{imported} are imported, and {whole} render every flag that they began with")
+
+    assert imported >= 0.99 * len(restated)
 
 
 def comparable(flags):

@@ -2,13 +2,15 @@
 
 import argparse
 import importlib
+import keyword
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from tandem import __version__
-from tandem.cli.commands import COMMANDS, OVERVIEW
+from tandem.cli.commands import COMMANDS, FOR_PODS, OVERVIEW
 
 _KUBECTL_FLAGS = ("-n", "--namespace", "--context", "--kubeconfig")
 
@@ -43,26 +45,28 @@ def parser_for(chosen: str, program: str = "tandem") -> argparse.ArgumentParser:
         text = "".join(f"\n  {line}" for line in lines)
         return f"examples:{text.replace('tandem ', f'{program} ')}" if lines else None
 
+    for_pods = "".join(f"\n    {name:<12}{summary}" for name, (summary, *_) in FOR_PODS.items())
     as_written = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
         program,
         description="Serve LLMs on Kubernetes.",
-        epilog=with_examples(OVERVIEW),
+        epilog=f"commands that pods run:{for_pods}\n\n{with_examples(OVERVIEW)}",
         formatter_class=as_written,
     )
     parser.add_argument("--version", action="version", version=f"tandem {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for name, (summary, *examples) in COMMANDS.items():
+        listed: dict[str, Any] = {} if name in FOR_PODS else {"help": summary}
         command = commands.add_parser(
             name,
-            help=summary,
+            **listed,
             description=summary,
             epilog=with_examples(examples),
             formatter_class=as_written,
             allow_abbrev=False,
         )
         if name == chosen:
-            module = importlib.import_module(f"{__name__}.{name}")
+            module = importlib.import_module(f"{__name__}.{name}{'_' * keyword.iskeyword(name)}")
             module.configure(command)
             command.set_defaults(run=module.run)
     return parser

@@ -8,7 +8,7 @@ OVERVIEW: Final = (
     "tandem status --help",
 )
 
-COMMANDS: Final[dict[str, tuple[str, ...]]] = {
+FOR_USERS: Final[dict[str, tuple[str, ...]]] = {
     "validate": (
         "check InferenceService and InferenceEndpoint files, offline",
         "tandem validate -f qwen.yaml",
@@ -25,6 +25,12 @@ COMMANDS: Final[dict[str, tuple[str, ...]]] = {
         "tandem diff qwen.yaml  # against the cluster",
         "git show main:qwen.yaml | tandem diff - qwen.yaml --exit-code",
     ),
+    "import": (
+        "turn a KServe resource, a Deployment or an engine's command line into an InferenceService",
+        "tandem import -f kserve.yaml > qwen.yaml",
+        "kubectl get deployment vllm -o yaml | tandem import -f -",
+        "echo vllm serve Qwen/Qwen3-32B -tp 2 | tandem import -f -",
+    ),
     "schema": (
         "print the resource's JSON Schema, for editors",
         "tandem schema > schema.json",
@@ -32,6 +38,7 @@ COMMANDS: Final[dict[str, tuple[str, ...]]] = {
     ),
     "status": (
         "show a service's pools, pods, KV pairs and problems, or an endpoint's models",
+        "tandem status -A  # a line for each",
         "tandem status qwen -n llm",
         "tandem status qwen --context production --watch",
     ),
@@ -45,12 +52,19 @@ COMMANDS: Final[dict[str, tuple[str, ...]]] = {
         "tandem restart qwen -n llm",
         "tandem restart qwen --pool prefill",
     ),
+    "report": (
+        "write an archive for a bug report, with no Secret, key or prompt in it",
+        "tandem report qwen -n llm",
+    ),
     "completion": (
         "print the script that makes a shell complete commands, flags and names",
         "source <(tandem completion bash)",
         "source <(tandem completion zsh)",
         "tandem completion fish | source",
     ),
+}
+
+FOR_PODS: Final[dict[str, tuple[str, ...]]] = {
     "operator": ("run the controller", "tandem operator --image registry.example.com/tandem:0.1.0 -n llm"),
     "router": ("run a router", "tandem router --listen :8000 --members 10.0.0.1:8000,10.0.0.2:8000"),
     "sidecar": (
@@ -62,3 +76,5 @@ COMMANDS: Final[dict[str, tuple[str, ...]]] = {
     "wait": ("wait until the sidecar of this pod answers",),
     "drain": ("tell the sidecar of this pod to start draining",),
 }
+
+COMMANDS: Final = FOR_USERS | FOR_PODS

@@ -3,19 +3,15 @@
 import argparse
 import itertools
 import json
-import re
-import sys
 import textwrap
 from collections.abc import Iterator, Sequence
-
-import yaml
 
 from tandem import __version__
 from tandem.api.endpoint import Endpoint
 from tandem.api.service import Service
 from tandem.api.status import Status
 from tandem.cli import installation
-from tandem.cli.files import manifests
+from tandem.cli.files import manifests, output
 from tandem.kube.objects import Object
 from tandem.kube.ownership import with_owner_and_hash
 from tandem.plan.endpoint.table import offer_for, table_for
@@ -58,9 +54,7 @@ def run(args: argparse.Namespace) -> int:
     if args.output == "json":
         _print_list(children)
         return 0
-    # Through JSON, so that no value is shared and written as a YAML alias.
-    plain = (json.loads(json.dumps(child)) for child in children)
-    yaml.dump_all(plain, sys.stdout, _Dumper, sort_keys=False, width=1 << 20)
+    output.print_yaml(children)
     return 0
 
 
@@ -93,14 +87,3 @@ def _of_endpoint(endpoint: Endpoint, given: Sequence[manifests.Manifest], image:
     return (
         [with_owner_and_hash(child, endpoint.front) for child in children] if endpoint.front.uid else children
     )
-
-
-class _Dumper(yaml.SafeDumper):
-    """Also quotes what only kubectl's YAML reader would take for a number or a boolean: 1e5, 09, 0o7, y."""
-
-
-_Dumper.add_implicit_resolver(
-    "tag:yaml.org,2002:float",
-    re.compile(r"^([-+.]*[0-9][-+._0-9a-fA-FoOxX]*|[yYnN])$"),
-    list("-+.0123456789yYnN"),
-)

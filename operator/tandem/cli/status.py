@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from tandem.api.status import ConditionType
-from tandem.cli.cluster import endpoint_report, remote, target
+from tandem.cli.cluster import endpoint_report, listing, remote, target
 from tandem.cli.cluster.report import report
 from tandem.cli.colour import coloured
 from tandem.cli.table import printable, table
@@ -25,11 +25,15 @@ _CLEAR_SCREEN: Final = "\x1b[H\x1b[2J"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    target.configure(parser)
+    target.configure(parser, nargs="?")
+    parser.add_argument("-A", "--all-namespaces", action="store_true", help="with no name: list them all")
     parser.add_argument("-w", "--watch", action="store_true", help="show each change, until Ctrl-C")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.name and args.all_namespaces:
+        print("tandem status: -A lists services; leave out the name, or use -n", file=sys.stderr)
+        return 2
     try:
         asyncio.run(_run(args))
     except ClusterError as error:
@@ -45,7 +49,9 @@ async def _run(args: argparse.Namespace) -> None:
     async with target.connected(args) as (cluster, key):
         while True:
             try:
-                text = _formatted(await _read(cluster, key), args)
+                namespace = None if args.all_namespaces else key.namespace
+                found = await (_read(cluster, key) if key.name else listing.read_all(cluster, namespace))
+                text = _formatted(found, args)
             except ClusterError as error:
                 # A watch rides out a lost connection, but not a deletion or a refusal.
                 if not last or 400 <= error.status < 429:
@@ -76,7 +82,8 @@ async def _read(cluster: Cluster, key: Key) -> Object:
 def _formatted(found: Object, args: argparse.Namespace) -> str:
     if args.output == "json":
         return json.dumps(found, indent=None if args.watch else 2)
-    return coloured(endpoint_report.as_text(found) if "models" in found else as_text(found), sys.stdout)
+    show = listing.as_text if "items" in found else endpoint_report.as_text if "models" in found else as_text
+    return coloured(show(found), sys.stdout)
 
 
 def as_text(found: Object) -> str:

@@ -127,6 +127,11 @@ class Cluster:
         async with self._request(method, path, query or {}, body, content_type, limits, fenced) as response:
             return msgspec.json.decode(await response.read(), type=dict[str, Any])
 
+    async def get_text(self, path: str, query: Mapping[str, str]) -> str:
+        limits = aiohttp.ClientTimeout(total=REQUEST_TIMEOUT)
+        async with self._request("GET", path, query, None, "application/json", limits, False) as response:
+            return (await response.read()).decode(errors="replace")
+
     async def pages(self, path: str, query: Mapping[str, str]) -> AsyncIterator[Object]:
         """Each page's `items` is an iterator. Decoded all at once, they would take tens of MB."""
         query = {**query, "limit": str(PAGE_SIZE)}

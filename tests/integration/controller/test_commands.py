@@ -72,3 +72,27 @@ def test_an_api_server_that_is_down_is_named(kubectl, tmp_path, command):
         (tmp_path / "config").write_text(yaml.safe_dump(config))
 
         assert server in refusal(tandem(kubectl, *command, "--kubeconfig", str(tmp_path / "config")), 1)
+
+
+def test_status_with_no_name_lists_the_services_and_endpoints(kubectl):
+    assert f"No InferenceService in namespace {kubectl.namespace}" in tandem(kubectl, "status").stdout
+    kubectl.apply(manifest({"name": "qwen"}))
+    kubectl.apply(manifest({"name": "all"}) | {"kind": "InferenceEndpoint", "spec": {}})
+
+    rows = [line.split() for line in tandem(kubectl, "status").stdout.splitlines()]
+    everywhere = json.loads(tandem(kubectl, "status", "-A", "-o", "json").stdout)
+
+    assert rows[1:] == [
+        ["all", "Unknown", "-", "-", "NotObserved", "InferenceEndpoint"],
+        ["qwen", "Unknown", "-", "-", "NotObserved", manifest()["spec"]["model"]["uri"]],
+    ]
+    assert (kubectl.namespace, "qwen") in [(each["namespace"], each["name"]) for each in everywhere["items"]]
+    assert "leave out the name" in refusal(tandem(kubectl, "status", "qwen", "-A"), 2)
+
+
+def test_a_report_overwrites_no_file(kubectl, tmp_path):
+    kubectl.apply(manifest({"name": "qwen"}))
+    (tmp_path / "mine").write_text("mine")
+
+    assert "File exists" in refusal(tandem(kubectl, "report", "qwen", "--file", str(tmp_path / "mine")), 1)
+    assert (tmp_path / "mine").read_text() == "mine"

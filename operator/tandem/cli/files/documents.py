@@ -55,23 +55,34 @@ def read(sources: Sequence[str], recursive: bool = False) -> Iterator[Document |
     """Every document that is not empty, with lists unpacked. It never raises for what it is given."""
     for source in dict.fromkeys(sources):
         for file in _files(source, recursive):
-            try:
-                data = _bytes(file)
-            except (OSError, ValueError) as error:
-                yield Problem(file, None, getattr(error, "strerror", None) or str(error), "check the path")
-            else:
-                yield from parse(data, file)
+            data = read_bytes(file)
+            yield from [data] if isinstance(data, Problem) else parse(data, file)
+
+
+def read_bytes(file: str) -> bytes | Problem:
+    try:
+        if file == STDIN:
+            return sys.stdin.buffer.read(MAX_BYTES + 1) if sys.stdin else b""
+        with Path(file).open("rb") as stream:
+            return stream.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        return Problem(file, None, getattr(error, "strerror", None) or str(error), "check the path")
+
+
+def decode(data: bytes, file: str) -> str | Problem:
+    if len(data) > MAX_BYTES:
+        return Problem(file, None, f"is larger than {MAX_BYTES >> 20} MiB", "split it")
+    text: str = _Reader(data).buffer.removeprefix("\ufeff")
+    if "\0" in text:
+        return Problem(file, None, "is not text in UTF-8, or in UTF-16 with a BOM", "save it as UTF-8")
+    return text
 
 
 def parse(data: bytes, file: str) -> Iterator[Document | Problem]:
-    if len(data) > MAX_BYTES:
-        yield Problem(file, None, f"is larger than {MAX_BYTES >> 20} MiB", "split it")
+    if isinstance(text := decode(data, file), Problem):
+        yield text
         return
     reader = _Reader(data)
-    text = reader.buffer.removeprefix("\ufeff")
-    if "\0" in text:
-        yield Problem(file, None, "is not text in UTF-8, or in UTF-16 with a BOM", "save it as UTF-8")
-        return
     if reader.buffer.encode(reader.encoding) != data:
         line = text.count("\n", 0, text.find("\ufffd")) + 1
         name = reader.encoding[:6].upper()
@@ -99,13 +110,6 @@ def _files(source: str, recursive: bool) -> list[str]:
         return [str(path) for path in inside if path.suffix in _SUFFIXES and not path.is_dir()]
     except (OSError, ValueError):
         return [source]  # a file, or an error that reading it will report
-
-
-def _bytes(file: str) -> bytes:
-    if file == STDIN:
-        return sys.stdin.buffer.read(MAX_BYTES + 1) if sys.stdin else b""
-    with Path(file).open("rb") as stream:
-        return stream.read(MAX_BYTES + 1)
 
 
 def _documents(text: str, file: str) -> Iterator[Document | Problem]:

@@ -40,6 +40,11 @@ class Finding:
     reason: str
     fix: str | None
 
+    @staticmethod
+    def of(problem: Problem) -> "Finding":
+        severity: Literal["error", "warning"] = "error" if problem.fatal else "warning"
+        return Finding(problem.file, problem.line, None, severity, None, problem.reason, problem.fix)
+
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.line else self.file
         text = ": ".join(filter(None, (place, self.service, self.severity, self.path, self.reason)))
@@ -100,8 +105,7 @@ def load(sources: Sequence[str], namespace: str | None = None, recursive: bool =
     loaded, seen = Loaded(), set()
     for each in documents.read(sources, recursive):
         if isinstance(each, Problem):
-            severity: Literal["error", "warning"] = "error" if each.fatal else "warning"
-            loaded.findings.append(Finding(each.file, each.line, None, severity, None, each.reason, each.fix))
+            loaded.findings.append(Finding.of(each))
         elif other := _not_a_service(each):
             loaded.findings.append(other)
         else:

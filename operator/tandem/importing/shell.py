@@ -1,0 +1,164 @@
+"""Finds the engines' command lines in text that was meant for a shell. Nothing is run."""
+
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Final
+
+from tandem.importing.draft import CannotImport
+
+MAX_CHARACTERS: Final = 64 << 10
+_NO_VALUE: Final = "\0"  # stands for a variable that is not set, or a command's output
+UNSET: Final = re.compile(rf"{_NO_VALUE}|^<[-\w]+>$")  # also a blank for the reader to fill in
+_PROGRAMS: Final = {
+    ("vllm", "serve"): "vllm",
+    ("-m", "vllm.entrypoints.openai.api_server"): "vllm",
+    ("sglang", "serve"): "sglang",
+    ("-m", "sglang.launch_server"): "sglang",
+}
+_ENTRYPOINTS: Final = {"vllm": "vllm", "llama.cpp": "llamacpp"}  # images that start an engine by themselves
+_ASSIGNMENT: Final = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_VARIABLE: Final = re.compile(r"\$(?:(\w+)|\{(\w+)(?::-([^{}]*))?\}|\([^()]*\)+)|`[^`]*`")
+_PIECE: Final = re.compile(
+    r"""(?P<space>[^\S\n]+|\#[^\n]*|[12]?>[>&]?[^\S\n]*(?:'[^']*'|"[^"]*"|[^\s;&|])*)
+      | (?P<end>[\n;&|])
+      | (?P<word>(?:'[^']*'|"(?:[^"\\]|\\.)*"|\\.|\$\([^()]*\)|`[^`]*`|<[-\w]+>|[^\s;&|>'"\\])+)""",
+    re.VERBOSE | re.DOTALL,
+)
+_SINGLE_QUOTED: Final = re.compile(r"""("(?:[^"\\]|\\.)*"|[^'"]+)|'[^']*'""", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Command:
+    engine: str
+    words: Sequence[str]  # after the program
+    env: Mapping[str, str] = field(default_factory=dict)
+    image: str = ""
+    ignored: Sequence[str] = ()  # options of `docker run`
+
+
+def commands(text: str, variables: Mapping[str, str] | None = None) -> tuple[list[Command], list[str]]:
+    """Those that start an engine, and the programs of all the others."""
+    known, exported = dict(variables or {}), dict[str, str]()
+    found, others = [], []
+    for line in _lines(text):
+        words = [word for raw in line for word in _expanded(raw, known)]
+        words = words[words[:1] == ["$"] :]  # a prompt
+        is_export = words[:1] == ["export"]
+        stated = _assignments(words[is_export:])
+        if len(stated) == len(words) - is_export:
+            known |= stated
+            exported |= stated if is_export else {}
+        elif command := command_in(words, env=exported):
+            found.append(command)
+        else:
+            others.append(words[len(stated)])
+    return found, others
+
+
+def command_in(words: Sequence[str], image: str = "", env: Mapping[str, str] | None = None) -> Command | None:
+    """`image` is given if the words are arguments for its entrypoint."""
+    start, engine = 0, _entrypoint(image)
+    for at, (before, word) in enumerate(pairwise(["", *words]), 1):
+        if program := _program(before.rpartition("/")[2], word):
+            start, engine = at, program
+            break
+    is_docker = any(each in (("docker", "run"), ("podman", "run")) for each in pairwise(words))
+    at_image = _image_position(words[: start or None]) if is_docker else None
+    if at_image is not None:
+        image = words[at_image]
+        start, engine = start or at_image + 1, engine or _entrypoint(image)
+    if not engine:
+        return None
+    stated = _assignments([word for word in words[:start] if _ASSIGNMENT.fullmatch(word)], words[:start])
+    options = [word.partition("=")[0] for word in words[: at_image or 0] if word.startswith("-")]
+    ignored = [each for each in options if each not in ("-e", "--env")]
+    return Command(engine, words[start:], dict(env or {}) | stated, image, ignored)
+
+
+def as_the_kubelet_expands(word: str, variables: Mapping[str, str]) -> str:
+    return re.sub(r"\$\((\w+)\)", lambda found: variables.get(found[1], _NO_VALUE), word)
+
+
+def split(text: str, variables: Mapping[str, str]) -> list[str]:
+    """The words of a list of flags."""
+    return [word for line in _lines(text) for raw in line for word in _expanded(raw, variables)]
+
+
+def _substituted(text: str, variables: Mapping[str, str]) -> str:
+    def value(found: re.Match[str]) -> str:
+        return variables.get(found[1] or found[2], _NO_VALUE if found[3] is None else found[3])
+
+    # Each variable may hold others, so their lengths could multiply.
+    if sum(len(value(found)) for found in _VARIABLE.finditer(text)) > MAX_CHARACTERS:
+        raise CannotImport("a variable's value is too long; write the command line out")
+    return _VARIABLE.sub(value, text)
+
+
+def _lines(text: str) -> Iterator[list[str]]:
+    """Each simple command's words, with their quotes."""
+    if len(text) > MAX_CHARACTERS:
+        raise CannotImport(f"the text is longer than {MAX_CHARACTERS >> 10} KiB; give only the command line")
+    # People paste spaces and comments after a backslash, and Markdown's fences.
+    text = re.sub(r"(?m)^[^\S\n]*```.*$", "", text.replace("\r\n", "\n"))
+    text = re.sub(r"\\[^\S\n]*(?:#[^\n]*)?\n(?:[^\S\n]*#[^\n]*\n)*", " ", text)
+    at, words = 0, list[str]()
+    while at < len(text):
+        if not (piece := _PIECE.match(text, at)):
+            if not text[at:].strip("\\"):
+                break
+            raise CannotImport(f"a {text[at]} is never closed; close it")
+        at = piece.end()
+        if piece["word"]:
+            words.append(piece["word"])
+        # A line that begins with a flag goes on from the last, though its backslash is missing.
+        elif piece["end"] and words and not re.compile(r"\s*--?[A-Za-z]").match(text, at):
+            yield words
+            words = []
+    if words:
+        yield words
+
+
+def _expanded(raw: str, variables: Mapping[str, str]) -> list[str]:
+    def part(found: re.Match[str]) -> str:
+        if found[1] is None:
+            return found[0]
+        if found[0].startswith('"'):
+            return shlex.quote(_substituted("".join(shlex.split(found[0])), variables))
+        return _substituted(found[0], variables)
+
+    try:
+        text = _SINGLE_QUOTED.sub(part, raw)
+        return [" ".join(shlex.split(text))] if _ASSIGNMENT.match(raw) else shlex.split(text)
+    except ValueError:
+        raise CannotImport("a variable's value has a stray quote; write the command line out") from None
+
+
+def _assignments(words: Sequence[str], among: Sequence[str] = ()) -> dict[str, str]:
+    """Those with which `words` begin, less any that is the value of an option in `among` other than -e."""
+    values = {word for before, word in pairwise(among) if re.match(r"(?!-e$|--env$)-[-\w]+$", before)}
+    found = {}
+    for word in words:
+        if not (assignment := _ASSIGNMENT.fullmatch(word)):
+            break
+        if word not in values:
+            found[assignment[1]] = assignment[2]
+    return found
+
+
+def _program(before: str, word: str) -> str:
+    return "llamacpp" if word.rpartition("/")[2] == "llama-server" else _PROGRAMS.get((before, word), "")
+
+
+def _entrypoint(image: str) -> str:
+    repository = image.rpartition("/")[2].partition(":")[0]
+    return next((engine for name, engine in _ENTRYPOINTS.items() if name in repository), "")
+
+
+def _image_position(words: Sequence[str]) -> int | None:
+    pattern = re.compile(
+        r"[a-z0-9][-\w.:]*/([-\w.]+/)*[-\w.]*(vllm|sglang|llama\.cpp)[-\w.]*([:@][-\w.:@]+)?"
+    )
+    return next((at for at, word in enumerate(words) if pattern.fullmatch(word)), None)
