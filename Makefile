@@ -23,7 +23,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo up down test test-unit test-cluster test-nodes test-upgrade test-vllm test-gpu test-image generate test-sglang test-triton test-recipes lint bench bench-operator bench-scaling soak
+.PHONY: help demo up down test test-unit test-cluster test-nodes test-upgrade test-vllm test-gpu test-image generate test-sglang test-triton test-recipes test-kserve lint bench bench-operator bench-scaling soak
 
 help: ## List the commands
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 18
@@ -69,6 +69,10 @@ test-triton: $(VENV) ## Filled templates through Triton's schema. TRITON_TEMPLAT
 test-recipes: $(VENV) ## vLLM's recipes as InferenceServices. RECIPES=a checkout of vllm-project/recipes
 	$(if $(RECIPES),,$(error Set RECIPES to a checkout of github.com/vllm-project/recipes))
 	exec $(PYTEST) -q -s tests/upstream/test_vllm_recipes.py
+
+test-kserve: $(VENV) ## KServe's samples through `tandem import`. KSERVE=a checkout of kserve/kserve
+	$(if $(KSERVE),,$(error Set KSERVE to a checkout of github.com/kserve/kserve))
+	exec $(PYTEST) -q -s tests/upstream/test_kserve_samples.py
 
 test-image: $(VENV) ## Build the Dockerfile with buildah, and serve a model with that image
 	exec $(PYTEST) tests/image

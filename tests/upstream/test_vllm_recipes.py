@@ -82,7 +82,11 @@ def test_import_takes_99_in_100_and_renders_or_lists_each_flag(restated):
             continue
         model, rendered = settings(VLLM.launch(check(result.manifest).service, each.role).args)
         stated, rendered = comparable(each.flags), comparable(rendered)
-        lost = [flag for flag in stated if rendered.get(flag) != stated[flag]]
+        # A flag may have been abbreviated.
+        full = {
+            flag: min((name for name in rendered if name.startswith(flag)), default="") for flag in stated
+        }
+        lost = [flag for flag in stated if rendered.get(full[flag]) != stated[flag]]
         imported, whole = imported + 1, whole + (not lost)
 
         assert model == each.model or model.startswith("/"), each.source

@@ -102,7 +102,7 @@ def _lines(text: str) -> Iterator[list[str]]:
     if len(text) > MAX_CHARACTERS:
         raise CannotImport(f"the text is longer than {MAX_CHARACTERS >> 10} KiB; give only the command line")
     # People paste spaces and comments after a backslash, and Markdown's fences.
-    text = re.sub(r"(?m)^[^\S\n]*```.*$", "", text.replace("\r\n", "\n"))
+    text = re.sub(r"(?m)^[^\S\n]*```.*$", "", re.sub("\r\n?", "\n", text))
     text = re.sub(r"\\[^\S\n]*(?:#[^\n]*)?\n(?:[^\S\n]*#[^\n]*\n)*", " ", text)
     at, words = 0, list[str]()
     while at < len(text):

@@ -18,6 +18,7 @@ _ERROR: Final = re.compile(r"\w(Error|Exception):|\b(error|fatal|panic)\b", re.I
 _POINTER: Final = re.compile(
     r"see (the )?(root cause|stack trace)|encountered (an issue|a fatal error)|exiting due to", re.IGNORECASE
 )
+_GGUF_READER: Final = re.compile(r"gguf_init_from_\w+: .*")
 _ON_SIGNAL: Final = (0, 137, 143)
 # Frozen sidecars tell only in these words that a restart was for the sake of another pod.
 _FOR_ITS_GROUP: Final = re.compile(r"(a pod|the leader) of its group |the engine of \S+ ended")
@@ -51,7 +52,10 @@ def error_line(log: str) -> str:
     # Indented lines are a traceback's source code.
     errors = [line for line in lines if _ERROR.search(line) and not line[0].isspace()]
     specific = [line for line in errors if not _POINTER.search(line)]
-    return (specific or errors or lines or [""])[-1].strip()
+    line = (specific or errors or lines or [""])[-1]
+    # llama.cpp says why it cannot read a file before it says that it failed, and without the word "error".
+    causes = _GGUF_READER.findall("\n".join(lines)) if "failed to load model" in line else []
+    return str(causes[-1] if causes else line).strip()
 
 
 def exit_finding(pod: Object, container: Object, member: MemberState | None) -> Finding:
