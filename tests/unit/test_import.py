@@ -162,6 +162,8 @@ def test_what_would_not_be_valid_is_dropped_by_name(run, words, named):
         ("vllm serve a/b -tp 3 --nnodes 2", "would not be valid"),
         pytest.param("x" * 70_000, "longer than 64 KiB", id="long"),
         pytest.param("A=aaaaaaaa\n" + "A=$A$A$A$A\n" * 40, "too long", id="growing"),
+        pytest.param(f"A={'a' * 30_000}\n{SERVE}{' $A' * 10_000}", "too long", id="repeated"),
+        (deployment({"env": [{"name": "A", "value": "a" * 9999}], "args": ["$(A)"] * 99}), "too long"),
         (b"\0\1", "not text"),
         ({"apiVersion": "v1", "kind": "Service"}, "nothing to import"),
         ({"apiVersion": "apps/v1", "kind": "Deployment", "spec": {}}, "it lacks 'template'"),

@@ -52,7 +52,7 @@ def _made_valid(draft: Draft) -> Imported:
     manifest = draft.manifest()
     for _ in range(_MOST_REMOVALS):
         if not (errors := check(manifest).errors):
-            return Imported(manifest | {"spec": _without_emptied_lists(manifest["spec"])}, draft.notes)
+            return Imported(manifest | {"spec": _without_emptied_lists(manifest["spec"])}, list(draft.notes))
         # A wrong version makes flags look wrong too.
         for fault in sorted(errors, key=lambda each: each.path != "spec.engine.version"):
             if what := _remove(manifest, fault):

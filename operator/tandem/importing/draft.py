@@ -22,7 +22,7 @@ class Draft:
     name: str = ""  # default: after the model
     namespace: str = ""
     spec: Object = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+    notes: dict[str, None] = field(default_factory=dict)  # in order, each once
 
     def get(self, path: str) -> Any:
         value: Any = self.spec
@@ -51,8 +51,7 @@ class Draft:
         self.note(f"dropped {what}: {why.removeprefix('remove it: ')}")
 
     def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
+        self.notes[text] = None
 
     def drop_rest(self, rest: Object, path: str) -> None:
         """Readers take each field that they carry over out of their source, so this lists all the others."""

@@ -84,7 +84,7 @@ def _command_of(draft: Draft, container: Object) -> Command | None:
         for program in others if found else ():
             draft.drop(f"the command {program[:40]}", "no shell runs in the pod; use an init container")
         return replace(found[0], image=image) if found else None
-    words = [shell.as_the_kubelet_expands(word, env) for word in words]
+    words = shell.as_the_kubelet_expands(words, env)
     command = shell.command_in(words, "" if container.get("command") else image)
     return command and replace(command, image=image)
 

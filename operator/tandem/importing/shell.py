@@ -39,9 +39,26 @@ class Command:
     ignored: Sequence[str] = ()  # options of `docker run`
 
 
+class _Variables:
+    """They may hold each other and be used many times, so what they give in all is limited."""
+
+    def __init__(self, values: Mapping[str, str]) -> None:
+        self.values, self._left = dict(values), 4 * MAX_CHARACTERS
+
+    def read(self, name: str, default: str | None = None) -> str:
+        value = self.values.get(name, _NO_VALUE if default is None else default)
+        self._left -= len(value)
+        if self._left < 0:
+            raise CannotImport("its variables' values are too long; write the command line out")
+        return value
+
+    def substituted(self, text: str) -> str:
+        return _VARIABLE.sub(lambda found: self.read(found[1] or found[2], found[3]), text)
+
+
 def commands(text: str, variables: Mapping[str, str] | None = None) -> tuple[list[Command], list[str]]:
     """Those that start an engine, and the programs of all the others."""
-    known, exported = dict(variables or {}), dict[str, str]()
+    known, exported = _Variables(variables or {}), dict[str, str]()
     found, others = [], []
     for line in _lines(text):
         words = [word for raw in line for word in _expanded(raw, known)]
@@ -49,7 +66,7 @@ def commands(text: str, variables: Mapping[str, str] | None = None) -> tuple[lis
         is_export = words[:1] == ["export"]
         stated = _assignments(words[is_export:])
         if len(stated) == len(words) - is_export:
-            known |= stated
+            known.values |= stated
             exported |= stated if is_export else {}
         elif command := command_in(words, env=exported):
             found.append(command)
@@ -78,23 +95,15 @@ def command_in(words: Sequence[str], image: str = "", env: Mapping[str, str] | N
     return Command(engine, words[start:], dict(env or {}) | stated, image, ignored)
 
 
-def as_the_kubelet_expands(word: str, variables: Mapping[str, str]) -> str:
-    return re.sub(r"\$\((\w+)\)", lambda found: variables.get(found[1], _NO_VALUE), word)
+def as_the_kubelet_expands(words: Sequence[str], variables: Mapping[str, str]) -> list[str]:
+    known = _Variables(variables)
+    return [re.sub(r"\$\((\w+)\)", lambda found: known.read(found[1]), word) for word in words]
 
 
 def split(text: str, variables: Mapping[str, str]) -> list[str]:
     """The words of a list of flags."""
-    return [word for line in _lines(text) for raw in line for word in _expanded(raw, variables)]
-
-
-def _substituted(text: str, variables: Mapping[str, str]) -> str:
-    def value(found: re.Match[str]) -> str:
-        return variables.get(found[1] or found[2], _NO_VALUE if found[3] is None else found[3])
-
-    # Each variable may hold others, so their lengths could multiply.
-    if sum(len(value(found)) for found in _VARIABLE.finditer(text)) > MAX_CHARACTERS:
-        raise CannotImport("a variable's value is too long; write the command line out")
-    return _VARIABLE.sub(value, text)
+    known = _Variables(variables)
+    return [word for line in _lines(text) for raw in line for word in _expanded(raw, known)]
 
 
 def _lines(text: str) -> Iterator[list[str]]:
@@ -121,13 +130,13 @@ def _lines(text: str) -> Iterator[list[str]]:
         yield words
 
 
-def _expanded(raw: str, variables: Mapping[str, str]) -> list[str]:
+def _expanded(raw: str, variables: _Variables) -> list[str]:
     def part(found: re.Match[str]) -> str:
         if found[1] is None:
             return found[0]
         if found[0].startswith('"'):
-            return shlex.quote(_substituted("".join(shlex.split(found[0])), variables))
-        return _substituted(found[0], variables)
+            return shlex.quote(variables.substituted("".join(shlex.split(found[0]))))
+        return variables.substituted(found[0])
 
     try:
         text = _SINGLE_QUOTED.sub(part, raw)
@@ -161,4 +170,4 @@ def _image_position(words: Sequence[str]) -> int | None:
     pattern = re.compile(
         r"[a-z0-9][-\w.:]*/([-\w.]+/)*[-\w.]*(vllm|sglang|llama\.cpp)[-\w.]*([:@][-\w.:@]+)?"
     )
-    return next((at for at, word in enumerate(words) if pattern.fullmatch(word)), None)
+    return next((at for at, word in enumerate(words) if pattern.fullmatch(word[:512])), None)
