@@ -18,16 +18,7 @@ _KIND: Final = re.compile(r"""(?m)^[-\s]{0,40}kind:|"kind"\s{0,40}:""")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-f",
-        "--filename",
-        dest="files",
-        metavar="FILE",
-        action="extend",
-        nargs="+",
-        required=True,
-        help="manifests, or a command line as it is typed; - for standard input",
-    )
+    manifests.add_files(parser, "manifests, or a command line as it is typed; - for standard input")
 
 
 def run(args: argparse.Namespace) -> int:

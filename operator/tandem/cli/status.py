@@ -25,7 +25,7 @@ _CLEAR_SCREEN: Final = "\x1b[H\x1b[2J"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    target.configure(parser, nargs="?")
+    target.configure(parser, needs_name=False)
     parser.add_argument("-A", "--all-namespaces", action="store_true", help="with no name: list them all")
     parser.add_argument("-w", "--watch", action="store_true", help="show each change, until Ctrl-C")
 

@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Final, Literal
+from typing import Final
 
 from tandem.kube.client import Cluster, ClusterError
 from tandem.kube.kinds import INFERENCE_SERVICE
@@ -13,8 +13,10 @@ from tandem.kube.objects import Key, name_of
 _COMPLETION_TIMEOUT: Final = 5.0  # seconds that a Tab may hold the shell
 
 
-def configure(parser: argparse.ArgumentParser, *, nargs: Literal["?"] | None = None) -> None:
-    name = parser.add_argument("name", metavar="NAME", nargs=nargs, type=_name, help="the InferenceService")
+def configure(parser: argparse.ArgumentParser, *, needs_name: bool = True) -> None:
+    description = "the InferenceService" + ("" if needs_name else "; leave it out for a list of all")
+    name = parser.add_argument("name", metavar="NAME", type=_name, help=description)
+    name.required = needs_name
     vars(name)["completer"] = _known_names  # where argcomplete looks
     parser.add_argument("-n", "--namespace", help="default: the context's")
     parser.add_argument("--context", help="the kubeconfig's context to use")

@@ -87,6 +87,11 @@ class Loaded:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_files(parser, "YAML or JSON files, folders of them, or - for standard input; may be repeated")
+    parser.add_argument("-R", "--recursive", action="store_true", help="also read the folders in a folder")
+
+
+def add_files(parser: argparse.ArgumentParser, description: str) -> None:
     parser.add_argument(
         "-f",
         "--filename",
@@ -95,9 +100,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         nargs="+",
         required=True,
-        help="YAML or JSON files, folders of them, or - for standard input; may be repeated",
+        help=description,
     )
-    parser.add_argument("-R", "--recursive", action="store_true", help="also read the folders in a folder")
 
 
 def load(sources: Sequence[str], namespace: str | None = None, recursive: bool = False) -> Loaded:
