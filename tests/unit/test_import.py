@@ -150,7 +150,7 @@ def test_flags_become_fields(run, text, expected):
 def test_what_would_not_be_valid_is_dropped_by_name(run, words, named):
     spec, notes = run(f"{SERVE} {words}")
 
-    assert ({key: part for key, part in spec.items() if part}, named in notes) == (SERVED, True)
+    assert (spec, named in notes) == (SERVED, True)
 
 
 @pytest.mark.parametrize(

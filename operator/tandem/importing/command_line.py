@@ -2,42 +2,39 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Final
 
 from tandem.engines.catalog import ENGINES
 from tandem.engines.flags import Flags
-from tandem.importing import llamacpp, sglang, shell, values, vllm
+from tandem.importing import shell, values
 from tandem.importing.draft import CannotImport, Draft
+from tandem.importing.engines.catalog import DEFAULT, READERS, TITLES
 from tandem.importing.shell import UNSET, Command
 from tandem.importing.values import Flag, Rule
 from tandem.kube.objects import Object
 
-# For each engine: its rules, in the order in which they apply, and which flag makes it one side of a pair.
-_READERS: Final[Mapping[str, tuple[Mapping[str, Rule], Callable[[Flag], str | None]]]] = {
-    "vllm": (vllm.RULES, vllm.role_of),
-    "sglang": (sglang.RULES, sglang.role_of),
-    "llamacpp": (llamacpp.RULES, llamacpp.role_of),
-}
 _UNREADABLE: Final = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _TOKENS: Final = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
-_OF_THE_HOST: Final = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "VLLM_HOST_IP", "PATH")
-_LAYERS_ON_GPU: Final = "--n-gpu-layers"
+_OF_THE_HOST: Final = (
+    *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "PATH"),
+    *(name for each in READERS.values() for name in each.variables_of_the_host),
+)
 
 
 def from_text(text: str) -> Draft:
     """One service: a single engine, or a prefill and a decode engine."""
     found, others = shell.commands(text)
     if not found:
-        raise CannotImport("found no manifest, and no command line of vLLM, SGLang or llama-server; give one")
+        raise CannotImport(f"found no manifest, and no command line of {TITLES}; give one")
     draft, pools = Draft(), dict[str, Command]()
     for command in found:
         if pools.setdefault(role_of(command) or "decode", command) is not command:
             draft.drop("a further engine's command line", "import each service from a file of its own")
     for role, command in sorted(pools.items()):
         carry(draft, role, command)
-        layers = ENGINES[command.engine].flags.value(command.words, _LAYERS_ON_GPU)
-        if command.engine == "llamacpp" and layers in (None, "0"):
+        flag = READERS[command.engine].gpu_flag
+        if flag and ENGINES[command.engine].flags.value(command.words, flag) in (None, "0"):
             draft.put(f"{role}.gpu.vendor", "none")
     if len(pools) == 1 and (side := role_of(*pools.values())):
         draft.mirror_pool(side)
@@ -49,16 +46,16 @@ def from_text(text: str) -> Draft:
 def role_of(command: Command) -> str | None:
     for flag in grouped(ENGINES[command.engine].flags, command.words):
         with contextlib.suppress(*_UNREADABLE):
-            if role := _READERS[command.engine][1](flag):
+            if role := READERS[command.engine].role_of(flag):
                 return role
     return None
 
 
 def carry(draft: Draft, role: str, command: Command, more: Mapping[str, Rule] | None = None) -> None:
     """`more` has the rules for a wrapper's own flags."""
-    flags, rules = ENGINES[command.engine].flags, {**_READERS[command.engine][0], **(more or {})}
+    flags, rules = ENGINES[command.engine].flags, {**READERS[command.engine].rules, **(more or {})}
     draft.spec.setdefault(role, {})
-    draft.put("engine.type", command.engine if command.engine != "vllm" else None)
+    draft.put("engine.type", command.engine if command.engine != DEFAULT else None)
     carry_image(draft, command.image, command.engine)
     carry_env(draft, role, [{"name": name, "value": value} for name, value in command.env.items()])
     if command.ignored:
@@ -82,7 +79,7 @@ def carry(draft: Draft, role: str, command: Command, more: Mapping[str, Rule] | 
 
 
 def carry_image(draft: Draft, image: str, engine: str) -> None:
-    if ("llama" if engine == "llamacpp" else engine) in image.rpartition(":")[0] and not UNSET.search(image):
+    if shell.engine_of(image) == engine and not UNSET.search(image):
         draft.put("engine.image", image)
     elif image:
         why = "its tag may not be the engine's version; to keep it, state spec.engine.image and version"

@@ -10,6 +10,7 @@ from tandem.api.faults import Fault
 from tandem.engines.catalog import ENGINES
 from tandem.importing import command_line, kserve, pod
 from tandem.importing.draft import CannotImport, Draft
+from tandem.importing.engines.catalog import DEFAULT
 from tandem.kube.objects import Object
 from tandem.validate.check import check
 
@@ -52,7 +53,7 @@ def _made_valid(draft: Draft) -> Imported:
     manifest = draft.manifest()
     for _ in range(_MOST_REMOVALS):
         if not (errors := check(manifest).errors):
-            return Imported(manifest | {"spec": _without_emptied_lists(manifest["spec"])}, list(draft.notes))
+            return Imported(manifest | {"spec": _without_emptied(manifest["spec"])}, list(draft.notes))
         # A wrong version makes flags look wrong too.
         for fault in sorted(errors, key=lambda each: each.path != "spec.engine.version"):
             if what := _remove(manifest, fault):
@@ -87,15 +88,16 @@ def _remove(manifest: Object, fault: Fault) -> str | None:
     if not fault.path.endswith(f".args{step[0]}"):
         item, of_list = holder.pop(at), fault.path.removesuffix(rest)
         return f"{item['name']} of {of_list}" if isinstance(item, dict) and "name" in item else fault.path
-    name = ENGINES[engine.get("type", "vllm")].flags.name
+    name = ENGINES[engine.get("type", DEFAULT)].flags.name
     start = max((n for n in range(at + 1) if name(holder[n])), default=0)
     end = next((n for n in range(at + 1, len(holder)) if name(holder[n])), len(holder))
     flag, holder[start:end] = holder[start], []
     return str(flag).partition("=")[0]
 
 
-def _without_emptied_lists(spec: Object) -> Object:
-    return {
+def _without_emptied(spec: Object) -> Object:
+    parts = {
         key: {name: each for name, each in part.items() if each != []} if isinstance(part, dict) else part
         for key, part in spec.items()
     }
+    return {key: part for key, part in parts.items() if part or key == "prefill"}

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Final
 
-from tandem.importing import command_line, pod, shell, values, vllm
+from tandem.importing import command_line, pod, shell, values
 from tandem.importing.draft import CannotImport, Draft
+from tandem.importing.engines import vllm
 from tandem.importing.shell import Command
 from tandem.importing.values import Flag, Rule, text, to
 from tandem.kube.objects import Object
@@ -126,6 +127,6 @@ _RUNTIME_FLAGS: Final[Mapping[str, Rule]] = {
     "--model-id": values.model,
     "--model-name": values.served_names,
     "--model-revision": to("model.revision", text),
-    "--max-length": vllm.RULES["--max-model-len"],
+    "--max-length": vllm.READER.rules["--max-model-len"],
     **dict.fromkeys(("--model-dir", "--backend", "--task", "--disable-log-requests"), _of_the_wrapper),
 }

@@ -8,6 +8,7 @@ from tandem.api import names
 from tandem.api.service import GPU_RESOURCES
 from tandem.importing import command_line, shell
 from tandem.importing.draft import CannotImport, Draft
+from tandem.importing.engines.catalog import DEFAULT, READERS, TITLES
 from tandem.importing.shell import Command
 from tandem.kube.objects import Object
 
@@ -48,7 +49,7 @@ def carry_own_pod(draft: Draft, pod: Object, path: str) -> str:
             command_line.carry(draft, role, command)
             carry(draft, role, pod, container, path)
             return role
-    raise CannotImport("none of its containers starts vLLM, SGLang or llama-server; import the command line")
+    raise CannotImport(f"none of its containers starts {TITLES}; import the command line")
 
 
 def literal_env(container: Object) -> dict[str, str]:
@@ -100,7 +101,10 @@ def _carry_resources(draft: Draft, role: str, resources: Object, *, has_claims: 
             draft.put(f"{role}.gpu.vendor", vendors[name] if vendors[name] != "nvidia" else None)
             draft.put(f"{role}.gpu.count", number if number != _gpus_needed(draft, role) else None)
     if not (any(devices.get(name) for name in vendors) or has_claims):
-        if "cpu" in (draft.get("engine.image") or "") or draft.get("engine.type") == "llamacpp":
+        if (
+            "cpu" in (draft.get("engine.image") or "")
+            or READERS[draft.get("engine.type") or DEFAULT].gpu_flag
+        ):
             draft.put(f"{role}.gpu.vendor", "none")
         else:
             draft.note(

@@ -8,17 +8,12 @@ from itertools import pairwise
 from typing import Final
 
 from tandem.importing.draft import CannotImport
+from tandem.importing.engines.catalog import READERS
 
 MAX_CHARACTERS: Final = 64 << 10
 _NO_VALUE: Final = "\0"  # stands for a variable that is not set, or a command's output
 UNSET: Final = re.compile(rf"{_NO_VALUE}|^<[-\w]+>$")  # also a blank for the reader to fill in
-_PROGRAMS: Final = {
-    ("vllm", "serve"): "vllm",
-    ("-m", "vllm.entrypoints.openai.api_server"): "vllm",
-    ("sglang", "serve"): "sglang",
-    ("-m", "sglang.launch_server"): "sglang",
-}
-_ENTRYPOINTS: Final = {"vllm": "vllm", "llama.cpp": "llamacpp"}  # images that start an engine by themselves
+_IMAGE: Final = re.compile(r"[a-z0-9][-\w.:]*(/[-\w.]+)+([:@][-\w.:@]+)?")
 _ASSIGNMENT: Final = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _VARIABLE: Final = re.compile(r"\$(?:(\w+)|\{(\w+)(?::-([^{}]*))?\}|\([^()]*\)+)|`[^`]*`")
 _PIECE: Final = re.compile(
@@ -158,16 +153,21 @@ def _assignments(words: Sequence[str], among: Sequence[str] = ()) -> dict[str, s
 
 
 def _program(before: str, word: str) -> str:
-    return "llamacpp" if word.rpartition("/")[2] == "llama-server" else _PROGRAMS.get((before, word), "")
+    ends = (before, word), ("", word.rpartition("/")[2])
+    return next((name for name, each in READERS.items() if any(end in each.programs for end in ends)), "")
+
+
+def engine_of(image: str) -> str:
+    repository = image.partition("@")[0].rpartition("/")[2].partition(":")[0]
+    return next((name for name, each in READERS.items() if each.image in repository), "")
 
 
 def _entrypoint(image: str) -> str:
-    repository = image.rpartition("/")[2].partition(":")[0]
-    return next((engine for name, engine in _ENTRYPOINTS.items() if name in repository), "")
+    engine = engine_of(image)
+    return engine if engine and READERS[engine].has_entrypoint else ""
 
 
 def _image_position(words: Sequence[str]) -> int | None:
-    pattern = re.compile(
-        r"[a-z0-9][-\w.:]*/([-\w.]+/)*[-\w.]*(vllm|sglang|llama\.cpp)[-\w.]*([:@][-\w.:@]+)?"
+    return next(
+        (at for at, word in enumerate(words) if _IMAGE.fullmatch(word[:512]) and engine_of(word)), None
     )
-    return next((at for at, word in enumerate(words) if pattern.fullmatch(word[:512])), None)

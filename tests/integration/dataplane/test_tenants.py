@@ -25,6 +25,14 @@ def load(pod):
     return itemgetter("inflight", "running", "waiting")(pod.state())
 
 
+def await_known_full(pod):
+    """Until the sidecar has read that the engine has a queue, it tries whether the engine takes more."""
+    until(lambda: pod.metric("vllm:num_requests_waiting") == 1)
+    for _ in range(3):  # one reading may be under way, and each is acted on a moment later
+        before = pod.state()["writtenTokens"]
+        until(lambda before=before: pod.state()["writtenTokens"] > before)
+
+
 def start(rig, *, slots=2, routers=1, **settings):
     rig.configure(**settings)
     pod = rig.pod(
@@ -40,7 +48,7 @@ def test_a_light_tenant_passes_a_full_queue_and_it_is_the_flood_that_is_refused(
     pod, router = start(rig, decode={"maxQueue": 10})
     with contextlib.ExitStack() as stack:
         running = hold(stack, router, "flood", 3)  # two in the batch, and one ready for it
-        until(lambda: load(pod) == (3, 2, 1))
+        await_known_full(pod)
         hold(stack, router, "flood", 9)
         until(lambda: load(pod) == (12, 2, 10))
         assert router.post(SHORT, headers=key_of("flood")).status_code == 429

@@ -16,6 +16,10 @@ ALLOWED = {
     "api/triton.py": {"triton"},  # that field's model
     "cli/commands.py": {"vllm"},  # an example in the help
     "cli/cluster/report.py": {"vllm"},  # the default type, for a spec that was not parsed
+    # Import fills in a spec, and so stands above the engines. It has a catalog and a file for each.
+    "importing/engines/catalog.py": set(ENGINES),
+    **{f"importing/engines/{name}.py": {name} for name in ENGINES},
+    "importing/kserve.py": {"vllm"},  # the engine that KServe runs
     "engines/triton/": {"trtllm"},  # Triton runs TensorRT-LLM as its back end
     "engines/sglang/flags.py": {"triton"},  # a flag that is about the kernel language of that name
 }

@@ -5,12 +5,13 @@ from typing import Any, Final
 
 from tandem.importing import values
 from tandem.importing.draft import Draft
+from tandem.importing.engines.reader import Reader
 from tandem.importing.values import Flag, Rule, count, degree, switch, text, to
 
 _HAND_OFFS: Final = {"NixlConnector": "nixl", "MooncakeConnector": "mooncake"}
 
 
-def role_of(flag: Flag) -> str | None:
+def _role_of(flag: Flag) -> str | None:
     """The side of a pair that this flag makes an engine, if any."""
     if flag.name != "--kv-transfer-config":
         return None
@@ -58,7 +59,7 @@ def _runner(draft: Draft, _: str, flag: Flag) -> None:
         draft.note("spec.model.task is embed; write score for a reranker, or classify")
 
 
-RULES: Final[Mapping[str, Rule]] = {
+_RULES: Final[Mapping[str, Rule]] = {
     "--model": values.model,
     "--revision": to("model.revision", text),
     "--served-model-name": values.served_names,
@@ -85,3 +86,13 @@ RULES: Final[Mapping[str, Rule]] = {
     "--nnodes": to("POOL.parallelism.nodes", degree),
     "--data-parallel-size-local": _local_ranks,
 }
+
+READER: Final = Reader(
+    "vllm",
+    programs=(("vllm", "serve"), ("-m", "vllm.entrypoints.openai.api_server")),
+    image="vllm",
+    has_entrypoint=True,
+    rules=_RULES,
+    role_of=_role_of,
+    variables_of_the_host=("VLLM_HOST_IP",),
+)

@@ -5,11 +5,8 @@ from typing import Final
 
 from tandem.importing import values
 from tandem.importing.draft import Draft
+from tandem.importing.engines.reader import Reader
 from tandem.importing.values import Flag, Rule, count, switch, text, to
-
-
-def role_of(_: Flag) -> None:
-    """No flag makes it one side of a pair."""
 
 
 def _repository(draft: Draft, _: str, flag: Flag) -> None:
@@ -26,7 +23,7 @@ def _context(draft: Draft, role: str, flag: Flag) -> None:
     draft.put("model.maxLength", count(flag) // (draft.get(f"{role}.batching.maxSequences") or 1) or None)
 
 
-RULES: Final[Mapping[str, Rule]] = {
+_RULES: Final[Mapping[str, Rule]] = {
     "--model": to("model.uri", lambda flag: f"file:///{text(flag).lstrip('.~/')}"),
     "--hf-repo": _repository,
     "--hf-file": to("model.file", text),
@@ -40,3 +37,12 @@ RULES: Final[Mapping[str, Rule]] = {
     "--cache-prompt": to("kv.prefixCaching", switch),
     "--cache-ram": to("POOL.offload.cpu", lambda flag: f"{count(flag)}Mi"),
 }
+
+READER: Final = Reader(
+    "llamacpp",
+    programs=(("", "llama-server"),),
+    image="llama.cpp",
+    has_entrypoint=True,
+    rules=_RULES,
+    gpu_flag="--n-gpu-layers",
+)

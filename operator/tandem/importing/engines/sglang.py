@@ -6,10 +6,11 @@ from typing import Final
 from tandem.api import names
 from tandem.importing import values
 from tandem.importing.draft import Draft
+from tandem.importing.engines.reader import Reader
 from tandem.importing.values import Flag, Rule, count, degree, switch, text, to
 
 
-def role_of(flag: Flag) -> str | None:
+def _role_of(flag: Flag) -> str | None:
     return text(flag) if flag.name == "--disaggregation-mode" and text(flag) in names.ROLES else None
 
 
@@ -26,7 +27,7 @@ def _attention_groups(draft: Draft, role: str, _: Flag) -> None:
     draft.put(f"{role}.parallelism.attentionData", parallelism.pop("data", None))
 
 
-RULES: Final[Mapping[str, Rule]] = {
+_RULES: Final[Mapping[str, Rule]] = {
     "--model-path": values.model,
     "--revision": to("model.revision", text),
     "--served-model-name": values.served_names,
@@ -53,3 +54,12 @@ RULES: Final[Mapping[str, Rule]] = {
     "--enable-dp-attention": _attention_groups,
     "--nnodes": to("POOL.parallelism.nodes", degree),
 }
+
+READER: Final = Reader(
+    "sglang",
+    programs=(("sglang", "serve"), ("-m", "sglang.launch_server")),
+    image="sglang",
+    has_entrypoint=False,
+    rules=_RULES,
+    role_of=_role_of,
+)

@@ -1,0 +1,1 @@
+"""How each engine's command line is recognised, and the fields that its flags become."""
