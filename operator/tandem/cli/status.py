@@ -12,7 +12,7 @@ from tandem.api.status import ConditionType
 from tandem.cli.cluster import endpoint_report, listing, remote, target
 from tandem.cli.cluster.report import report
 from tandem.cli.colour import coloured
-from tandem.cli.table import printable, table
+from tandem.cli.table import page, table
 from tandem.kube.client import Cluster, ClusterError
 from tandem.kube.objects import Key, Object
 from tandem.plan.latency.advice import shown
@@ -88,10 +88,7 @@ def _formatted(found: Object, args: argparse.Namespace) -> str:
 
 def as_text(found: Object) -> str:
     sections = [list(_summary(found)), _pools(found), _pods(found), _pairs(found), _latency(found)]
-    for heading in ("problems", "warnings"):
-        if found[heading]:
-            sections.append([f"{heading.capitalize()}:", *(f"  - {line}" for line in found[heading])])
-    return "\n\n".join(printable(section) for section in sections if section)
+    return page(sections, found["problems"], found["warnings"])
 
 
 def _summary(found: Object) -> Iterator[str]:

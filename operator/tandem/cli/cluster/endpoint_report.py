@@ -2,7 +2,7 @@
 
 from tandem.api import names
 from tandem.api.status import ConditionType
-from tandem.cli.table import printable, table
+from tandem.cli.table import page, table
 from tandem.kube.client import Cluster
 from tandem.kube.kinds import INFERENCE_ENDPOINT
 from tandem.kube.objects import Key, Object, condition, status_of
@@ -33,7 +33,4 @@ def as_text(found: Object) -> str:
         [head, *(f"  {each['type']:<12} {each['status']}" for each in found["conditions"])],
         table(("MODEL", "SERVICE"), rows) if rows else [],
     ]
-    for heading in ("problems", "warnings"):
-        if found[heading]:
-            sections.append([f"{heading.capitalize()}:", *(f"  - {line}" for line in found[heading])])
-    return "\n\n".join(printable(section) for section in sections if section)
+    return page(sections, found["problems"], found["warnings"])
