@@ -206,6 +206,12 @@ spec:
                       - uri
                       type: object
                     type: array
+                  adapterLoading:
+                    description: 'With live, running engines load and unload adapters, so an edit of them restarts nothing (vLLM). Default: start.'
+                    enum:
+                    - start
+                    - live
+                    type: string
                 required:
                 - uri
                 type: object
@@ -1566,6 +1572,22 @@ spec:
                   autoRollback:
                     description: 'After a failure, return both pools to their last good revisions. Default: true.'
                     type: boolean
+                  canary:
+                    properties:
+                      percent:
+                        description: The share of new conversations that the new revision gets.
+                        maximum: 99
+                        minimum: 1
+                        type: integer
+                      duration:
+                        minimum: 0
+                        pattern: ^(0|([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,4})$
+                        x-kubernetes-int-or-string: true
+                        description: 'After this long its errors and latency are compared with the old revision''s, and the rollout goes on or is rolled back. Default: it waits for `tandem promote`.'
+                    required:
+                    - percent
+                    type: object
+                    description: Holds each rollout while its first replicas serve a share of the traffic.
                 type: object
                 description: How an edit replaces running engines.
               paused:
@@ -1675,6 +1697,69 @@ spec:
                     - message
                     type: object
                     description: Why it was rolled back.
+                  canary:
+                    properties:
+                      id:
+                        description: The value of the annotation tandem.dev/promote that lets it go on.
+                        type: string
+                      phase:
+                        description: 'Starting, Holding, Promoted or Failed. Default: Starting.'
+                        type: string
+                      percent:
+                        description: 'Its share of new conversations now. It is lower than the spec''s while it lacks replicas. Default: 0.'
+                        type: integer
+                      since:
+                        format: date-time
+                        type: string
+                        description: When it began to hold.
+                      clusterFull:
+                        type: boolean
+                        description: Its replicas take the place of old ones, since a pod found no room.
+                      message:
+                        type: string
+                        description: Why it was promoted, or has failed.
+                      stable:
+                        properties:
+                          requests:
+                            description: 'Those that were sent here first, and have ended. Default: 0.'
+                            type: integer
+                          errors:
+                            description: 'Of those, how many failed here. Default: 0.'
+                            type: integer
+                          firstTokenSeconds:
+                            type: number
+                            description: Of streams. This and the next two are geometric means.
+                          perTokenSeconds:
+                            type: number
+                            description: Between a stream's tokens.
+                          unstreamedSeconds:
+                            type: number
+                            description: Of another answer, for each of its tokens.
+                        type: object
+                        description: What the old revision has served meanwhile.
+                      canary:
+                        properties:
+                          requests:
+                            description: 'Those that were sent here first, and have ended. Default: 0.'
+                            type: integer
+                          errors:
+                            description: 'Of those, how many failed here. Default: 0.'
+                            type: integer
+                          firstTokenSeconds:
+                            type: number
+                            description: Of streams. This and the next two are geometric means.
+                          perTokenSeconds:
+                            type: number
+                            description: Between a stream's tokens.
+                          unstreamedSeconds:
+                            type: number
+                            description: Of another answer, for each of its tokens.
+                        type: object
+                        description: What the new revision has served.
+                    required:
+                    - id
+                    type: object
+                    description: Its canary.
                 required:
                 - attempt
                 type: object

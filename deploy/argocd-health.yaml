@@ -16,7 +16,7 @@ data:
 
     if stalled.status == "True" then
       return {status = "Degraded", message = stalled.message}
-    elseif obj.spec.paused then
+    elseif obj.spec.paused or ready.reason == "AwaitingPromotion" or ready.reason == "TooLittleTraffic" then
       return {status = "Suspended", message = ready.message}
     elseif ready.status == "True" then
       return {status = "Healthy", message = ready.message}

@@ -951,6 +951,12 @@ spec:
               model:
                 description: The model to serve.
                 properties:
+                  adapterLoading:
+                    description: 'With live, running engines load and unload adapters, so an edit of them restarts nothing (vLLM). Default: start.'
+                    enum:
+                    - start
+                    - live
+                    type: string
                   adapters:
                     description: LoRA adapters that are served beside the model.
                     items:
@@ -1438,6 +1444,22 @@ spec:
                   autoRollback:
                     description: 'After a failure, return both pools to their last good revisions. Default: true.'
                     type: boolean
+                  canary:
+                    description: Holds each rollout while its first replicas serve a share of the traffic.
+                    properties:
+                      duration:
+                        description: 'After this long its errors and latency are compared with the old revision''s, and the rollout goes on or is rolled back. Default: it waits for `tandem promote`.'
+                        minimum: 0
+                        pattern: ^(0|([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,4})$
+                        x-kubernetes-int-or-string: true
+                      percent:
+                        description: The share of new conversations that the new revision gets.
+                        maximum: 99
+                        minimum: 1
+                        type: integer
+                    required:
+                    - percent
+                    type: object
                   deadline:
                     description: 'A rollout fails after this long with no new replica turning healthy. Default: health.startupTimeout and 10 minutes.'
                     minimum: 0
@@ -1733,6 +1755,69 @@ spec:
                   attempt:
                     description: A hash of the target revisions, and of the limits that the rollout runs under.
                     type: string
+                  canary:
+                    description: Its canary.
+                    properties:
+                      canary:
+                        description: What the new revision has served.
+                        properties:
+                          errors:
+                            description: 'Of those, how many failed here. Default: 0.'
+                            type: integer
+                          firstTokenSeconds:
+                            description: Of streams. This and the next two are geometric means.
+                            type: number
+                          perTokenSeconds:
+                            description: Between a stream's tokens.
+                            type: number
+                          requests:
+                            description: 'Those that were sent here first, and have ended. Default: 0.'
+                            type: integer
+                          unstreamedSeconds:
+                            description: Of another answer, for each of its tokens.
+                            type: number
+                        type: object
+                      clusterFull:
+                        description: Its replicas take the place of old ones, since a pod found no room.
+                        type: boolean
+                      id:
+                        description: The value of the annotation tandem.dev/promote that lets it go on.
+                        type: string
+                      message:
+                        description: Why it was promoted, or has failed.
+                        type: string
+                      percent:
+                        description: 'Its share of new conversations now. It is lower than the spec''s while it lacks replicas. Default: 0.'
+                        type: integer
+                      phase:
+                        description: 'Starting, Holding, Promoted or Failed. Default: Starting.'
+                        type: string
+                      since:
+                        description: When it began to hold.
+                        format: date-time
+                        type: string
+                      stable:
+                        description: What the old revision has served meanwhile.
+                        properties:
+                          errors:
+                            description: 'Of those, how many failed here. Default: 0.'
+                            type: integer
+                          firstTokenSeconds:
+                            description: Of streams. This and the next two are geometric means.
+                            type: number
+                          perTokenSeconds:
+                            description: Between a stream's tokens.
+                            type: number
+                          requests:
+                            description: 'Those that were sent here first, and have ended. Default: 0.'
+                            type: integer
+                          unstreamedSeconds:
+                            description: Of another answer, for each of its tokens.
+                            type: number
+                        type: object
+                    required:
+                    - id
+                    type: object
                   failingSince:
                     description: Since when a new pod has had trouble that may pass, such as a failed pull.
                     format: date-time

@@ -29,7 +29,7 @@ MODULES = """
     proxy/router/summaries proxy/router/table proxy/router/forward proxy/router/journal proxy/router/resume
     proxy/usage proxy/spending proxy/router/usage_stream proxy/router/accounting proxy/router/limits
     proxy/sidecar/fair_queue proxy/sidecar/batch_limit proxy/sidecar/turns proxy/sidecar/tenancy
-    proxy/endpoint/app proxy/endpoint/pipeline
+    proxy/router/adapters proxy/router/views proxy/router/canary proxy/endpoint/app proxy/endpoint/pipeline
     proxy/router/affinity proxy/router/prediction proxy/sidecar/prompt_queue proxy/sidecar/timings
     proxy/sidecar/admission proxy/sidecar/app proxy/sidecar/engine_client proxy/sidecar/pipeline
     proxy/sidecar/request proxy/sidecar/restream proxy/sidecar/multinode/worker

@@ -1,4 +1,4 @@
-"""Ties the shared fixtures to pytest and pytest-xdist. docs/sandbox.md describes them."""
+"""Ties the shared fixtures to pytest and pytest-xdist. docs/internals/sandbox.md describes them."""
 
 import contextlib
 import signal

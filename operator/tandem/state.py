@@ -19,6 +19,8 @@ ENGINE_PORT: Final = 8200
 
 DEFAULT_TENANT: Final = "default"  # of a key with no name, and of every client where no key is asked for
 
+VERSION_SUFFIX: Final = r"@([0-9a-f]{8})\Z"  # the pattern of what `versioned` adds to a name
+
 # Files in the directory that a sidecar shares with its engine.
 RESTART_MARKER: Final = "restart"
 DRAIN_MARKER: Final = "drain"
@@ -48,6 +50,7 @@ class Capability:
     TENANTS: Final = "tenants"  # it queues fairly, guards stored responses, and counts for limits
     ALL: Final = (KEY_FILES, SINGLE_USE, STORED_RESPONSES, EXTRA_ROUTES, TENANTS)  # whatever its engine
     RESUME: Final = "resume"  # it records streams and continues them, in the format of proxy/frames.py
+    LIVE_ADAPTERS: Final = "liveAdapters"  # it follows `Settings.live_adapters`
 
 
 class KeyCount(Struct, rename="camel", frozen=True):
@@ -117,6 +120,21 @@ class TenantUse(Struct, array_like=True, frozen=True):
     relief: float = 0.0  # seconds until a good part of those is older than that
 
 
+class AdapterPhase:
+    LOADED: Final = "loaded"
+    LOADING: Final = "loading"
+    FAILED: Final = "failed"
+
+
+class AdapterState(Struct, rename="camel", frozen=True, omit_defaults=True):
+    """An adapter in one engine."""
+
+    name: str = ""
+    version: str = ""  # empty for one that the engine was started with
+    phase: str = AdapterPhase.LOADED
+    detail: str = ""  # why it failed, in the engine's words
+
+
 class MemberState(Struct, rename="camel", frozen=True):
     """A sidecar's `/state`."""
 
@@ -152,6 +170,8 @@ class MemberState(Struct, rename="camel", frozen=True):
     cache_tokens: int = 0  # what its KV cache holds; 0 where that is not known
     written_tokens: int = 0  # put in that cache during this run
     tenants: dict[str, list[TenantUse]] = field(default_factory=dict)  # by name
+    # None: the sidecar does not know. Of two versions of an adapter, the one to use comes first.
+    adapters: tuple[AdapterState, ...] | None = None
 
 
 class MemberView(Struct, rename="camel", frozen=True):
@@ -187,6 +207,30 @@ class Traffic(Struct, rename="camel", frozen=True):
     per_token_seconds: float = 0.0  # of each answer's mean
 
 
+class Latencies(Struct, rename="camel", frozen=True):
+    """Sums of logarithms of seconds, so that a few very long prompts do not decide a comparison."""
+
+    count: int = 0
+    log_sum: float = 0.0
+    log_squares: float = 0.0
+
+
+class SideTraffic(Struct, rename="camel", frozen=True):
+    requests: int = 0
+    errors: int = 0
+    first_token: Latencies = field(default_factory=Latencies)
+    per_token: Latencies = field(default_factory=Latencies)
+    unstreamed: Latencies = field(default_factory=Latencies)  # an answer's time, divided by its tokens
+
+
+class CanaryTraffic(Struct, rename="camel", frozen=True):
+    """What one router has sent to each side since the canary took its first request."""
+
+    attempt: str = ""
+    stable: SideTraffic = field(default_factory=SideTraffic)
+    canary: SideTraffic = field(default_factory=SideTraffic)
+
+
 class RouterState(Struct, rename="camel", frozen=True):
     """A router's `/state`."""
 
@@ -201,6 +245,7 @@ class RouterState(Struct, rename="camel", frozen=True):
     keys: KeyCount | None = None  # None: it asks for no key, or is of the first release
     dns_error: str = ""  # why its last look-up of the members failed
     traffic: Traffic | None = None  # only where there are latency targets
+    canary: CanaryTraffic | None = None  # only while its settings have one
 
 
 class PoolSettings(Struct, rename="camel", frozen=True):
@@ -227,6 +272,19 @@ class Upstream(Struct, rename="camel", frozen=True, omit_defaults=True):
     port: int = INFERENCE_PORT
     models: tuple[str, ...] = ()  # the names that lead to it
     asks_for_key: bool = False
+
+
+class Canary(Struct, rename="camel", frozen=True):
+    attempt: str = ""  # of the rollout. With another, routers count from zero
+    percent: int = 0
+    # The new revisions, by role. Both sides share a pool that is not here.
+    revisions: dict[str, str] = field(default_factory=dict)
+
+
+class LiveAdapter(Struct, rename="camel", frozen=True):
+    name: str = ""
+    version: str = ""  # changes with its URI
+    location: str = ""  # as the engine is told
 
 
 class Settings(Struct, rename="camel", frozen=True):
@@ -261,6 +319,13 @@ class Settings(Struct, rename="camel", frozen=True):
     routers: int = 2  # that share the tenants' limits
     tracing: Tracing | None = None
     services: tuple[Upstream, ...] = ()  # of an endpoint
+    canary: Canary | None = None
+    live_adapters: tuple[LiveAdapter, ...] = ()
+
+
+def versioned(name: str, version: str) -> str:
+    """An adapter's name in its engine. Each version has its own, and so its own KV in every cache."""
+    return f"{name}@{version}" if version else name
 
 
 def decode_can_serve(needs_prefill: bool, *, has_prefill: bool) -> bool:

@@ -92,5 +92,7 @@ def _check(namespace: OwnNamespace) -> None:
         cause = str(error).splitlines()[-1]
         raise SandboxError(f"cannot use the context {namespace.context}: {cause}") from None
     if names.API_VERSION not in served:
-        raise SandboxError(f"Tandem is not installed in context {namespace.context}: see docs/install.md")
+        raise SandboxError(
+            f"Tandem is not installed in context {namespace.context}: see docs/guides/install.md"
+        )
     namespace.require("create namespaces", "get namespaces", "delete namespaces")

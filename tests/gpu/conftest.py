@@ -1,4 +1,4 @@
-"""`make test-gpu`: one service on the user's own cluster, shared by all tests here. See docs/sandbox.md."""
+"""`make test-gpu`: one service on the user's own cluster, for all tests. See docs/internals/sandbox.md."""
 
 import contextlib
 from collections.abc import Iterator

@@ -61,7 +61,7 @@ class Served:
         except SandboxError:
             raise SandboxError(
                 f"no operator has acted on the service in {timeout:.0f} s. "
-                "Tandem's must be running, and watch all namespaces: see docs/install.md"
+                "Tandem's must be running, and watch all namespaces: see docs/guides/install.md"
             ) from None
 
     def wait_ready(self, starts: int = 1) -> None:

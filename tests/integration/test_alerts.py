@@ -105,7 +105,9 @@ def test_each_alert_fires_when_it_should_and_not_otherwise(tmp_path):
 
     defined = set(re.findall(r"alert: (\w+)", ALERTS.read_text()))
     assert defined == {alert for _, _, alert in CASES if alert}
-    assert defined == set(re.findall(r"`(Tandem\w+)`", (CHART.parents[1] / "docs/monitoring.md").read_text()))
+    assert defined == set(
+        re.findall(r"`(Tandem\w+)`", (CHART.parents[1] / "docs/guides/monitoring.md").read_text())
+    )
 
 
 def test_the_chart_carries_the_alerts_and_the_dashboard_unchanged():

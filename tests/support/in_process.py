@@ -131,8 +131,8 @@ class Network:
         await self.listen(peer.port, *peer.servers)
         return peer
 
-    def _options(self, peers, **options):
-        members = tuple((HOST, peer.port) for peer in peers)
+    def _options(self, peers, host=HOST, **options):
+        members = tuple((host, peer.port) for peer in peers)
         return Options((HOST, reserve_two_ports(HOST, self._ports)), members, **options)
 
     async def _start(self, proxy, members):

@@ -5,10 +5,12 @@ from datetime import UTC, datetime
 
 from tandem.api.status import Status
 from tandem.kube.objects import condition, identity, name_of, role_of
+from tandem.plan import history
 from tandem.plan.decide import decide
 from tandem.plan.observe.routers import RouterReports
 from tandem.plan.observe.snapshot import Snapshot
-from tandem.state import MemberState, MemberView, Pair, RouterState
+from tandem.render.shared import stored_settings
+from tandem.state import CanaryTraffic, MemberState, MemberView, Pair, RouterState
 from tests.support.rendering import IMAGE, manifest, pods_of
 
 START = 1_900_000_000
@@ -55,6 +57,8 @@ class PlannedService:
         self.changes = {}  # by pod name: a function that alters the pod
         self.lingering, self.events = [], []  # pods that no workload counts, and pods' Events
         self.router, self.unready_routers, self.ejected = {}, {}, {}
+        self.annotations, self.traffic, self.adapters, self.routers_read_settings = {}, None, {}, True
+        self.history, self.posted = [], []
         self.wait(0)
         self.first = {name_of(pod) for pod in self.pods()}
 
@@ -96,6 +100,15 @@ class PlannedService:
     @property
     def old_engines(self):
         return self.engines & self.first
+
+    @property
+    def settings(self):
+        return stored_settings(self.children)
+
+    @property
+    def resource(self):
+        metadata = {"namespace": "ns", "uid": "u", "generation": 1, "annotations": self.annotations}
+        return manifest(metadata, **self.spec) | {"status": self.status}
 
     def budget(self, role):
         (found,) = (c for c in self.children if c["kind"] == "PodDisruptionBudget" and role_of(c) == role)
@@ -158,7 +171,12 @@ class PlannedService:
             verdict = "proven" if name_of(pod) in self.first else self.verdict
             pairs = tuple(Pair(name_of(p), "boot", verdict, "no KV moved") for p in peers)
             state = MemberState(
-                pod=name_of(pod), boot="boot", phase="ready", pairs=pairs, capabilities=self.capabilities
+                pod=name_of(pod),
+                boot="boot",
+                phase="ready",
+                pairs=pairs,
+                capabilities=self.capabilities,
+                adapters=self.adapters.get(name_of(pod)),
             )
             return MemberView("", True, state, self.ejected.get(name_of(pod), ""))
 
@@ -167,14 +185,15 @@ class PlannedService:
             MemberView("", True, MemberState(pod=name, restarts=1, restart_cause=self.restart_cause))
             for name in hung
         ]
-        routers = [RouterState(members=(*map(member, ready), *restarted), **self.router), *self.other_routers]
+        canary = self.routers_read_settings and self.settings.canary
+        own = {"canary": CanaryTraffic(canary.attempt) if canary else None} | self.router
+        routers = [RouterState(members=(*map(member, ready), *restarted), **own), *self.other_routers]
         return RouterReports(routers if self.has_reports else [], unready=self.unready_routers)
 
     def _pass(self):
-        metadata = {"namespace": "ns", "uid": "u", "generation": 1}
         pods = self.pods()
         snapshot = replace(
-            Snapshot.of(manifest(metadata, **self.spec) | {"status": self.status}, IMAGE),
+            Snapshot.of(self.resource, IMAGE),
             now=self.now,
             children=self.children,
             workloads=self._workloads(),
@@ -182,11 +201,16 @@ class PlannedService:
             pod_events=self.events,
             nodes=None if self.nodes is None else {name_of(each): each for each in self.nodes},
             reports=self.reports(),
+            canary_traffic=self.traffic,
         )
         decision = decide(snapshot)
         self.requeue_after = decision.requeue_after
         assert not decision.attempt.blockers
         plan = decision.attempt.plan
+        revisions = plan.rollout.spec_revisions
+        entries = history.with_current(self.history, snapshot, decision.status, revisions, self.children)
+        self.history = history.read({"data": {history.FILE: history.written(entries)}})
+        self.posted += [event.reason for event in decision.events]
         kept = {identity(child): child for child in self.children if child not in plan.prune}
         self.children = list(
             (kept | {identity(write.wanted): write.wanted for write in plan.writes}).values()

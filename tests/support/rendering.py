@@ -161,5 +161,5 @@ def example(name):
 
 def restricted_recipe():
     """The fields of `spec` that the docs give for the restricted Pod Security profile."""
-    page = (ROOT / "docs/resource.md").read_text()
+    page = (ROOT / "docs/reference/resource.md").read_text()
     return yaml.safe_load(re.search(r"```yaml\n(podTemplate:.*?)```", page, re.DOTALL)[1])

@@ -56,7 +56,7 @@ def test_kubectls_flags_stand_before_or_after_the_command(line):
 
 
 def test_the_manual_lists_every_command():
-    listed = re.findall(r"^\| `tandem (\w+)", (ROOT / "docs/commands.md").read_text(), re.MULTILINE)
+    listed = re.findall(r"^\| `tandem (\w+)", (ROOT / "docs/reference/commands.md").read_text(), re.MULTILINE)
 
     assert listed == list(COMMANDS)
 

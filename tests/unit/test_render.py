@@ -50,8 +50,8 @@ def test_the_committed_crd_is_current():
 
 
 def test_the_reference_page_is_current():
-    page = (ROOT / "docs/resource.md").read_text()
-    assert page == reference.refreshed(page), "run: python -m tandem.api.reference docs/resource.md"
+    page = (ROOT / "docs/reference/resource.md").read_text()
+    assert page == reference.refreshed(page), "run: python -m tandem.api.reference docs/reference/resource.md"
 
 
 def test_every_child_and_pod_is_labelled_and_every_child_is_owned():

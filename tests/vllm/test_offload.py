@@ -83,7 +83,7 @@ def test_verify_times_the_tier_and_counts_real_cpu_events(offloading: Namespace)
     done = tandem(offloading, "verify", NAME, "--offload", "-o", "json")
     assert done.returncode == 0, done.stdout + done.stderr
     result = json.loads(done.stdout)
-    print(as_text(result["offload"]))  # as docs/topologies.md shows it
+    print(as_text(result["offload"]))  # as docs/reference/topologies.md shows it
     assert [pair["verdict"] for pair in result["pairs"]] == ["proven"]
     assert len(result["offload"]) == 2
     for tier in result["offload"]:

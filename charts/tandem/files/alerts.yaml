@@ -1,4 +1,4 @@
-# A Prometheus rule file. docs/monitoring.md says what to do about each alert.
+# A Prometheus rule file. docs/guides/monitoring.md says what to do about each alert.
 # Only the leading operator exports a service's conditions; `max by` keeps an alert alive when the lead moves.
 groups:
   - name: tandem-services

@@ -20,7 +20,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service | quote }}
 {{- end }}
 
 {{- define "tandem.image" -}}
-{{- $repository := required "set image.repository to where you pushed Tandem's image (see docs/install.md)" .Values.image.repository -}}
+{{- $repository := required "set image.repository to where you pushed Tandem's image (see docs/guides/install.md)" .Values.image.repository -}}
 {{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
 {{- /* A tag of digits in a values file is read as a float. */ -}}
 {{ $repository }}:{{ kindIs "float64" $tag | ternary (int64 $tag) $tag }}

@@ -33,7 +33,8 @@ RANK_LABEL: Final = "apps.kubernetes.io/pod-index"
 LEADER: Final = {MEMBER_LABEL: "true", RANK_LABEL: "0"}
 
 RESTART_ANNOTATION: Final = "tandem.dev/restart"
-SETTINGS_ANNOTATION: Final = "tandem.dev/settings"  # on routers
+SETTINGS_ANNOTATION: Final = "tandem.dev/settings"  # on pods
+PROMOTE_ANNOTATION: Final = "tandem.dev/promote"
 
 ENGINE: Final = "engine"
 SIDECAR: Final = "sidecar"
@@ -61,6 +62,10 @@ def members(name: str) -> str:
 
 def settings(name: str) -> str:
     return f"{name}-settings"
+
+
+def history(name: str) -> str:
+    return f"{name}-history"
 
 
 def network_policy(name: str) -> str:

@@ -21,6 +21,14 @@ class Budget(Model):
     as many as it takes, but never so that the service goes down."""
 
 
+class Canary(Model):
+    percent: Annotated[int, Field(ge=1, le=99)]
+    """The share of new conversations that the new revision gets."""
+    duration: Duration | None = None
+    """After this long its errors and latency are compared with the old revision's, and the rollout goes on or
+    is rolled back. Default: it waits for `tandem promote`."""
+
+
 class Rollout(Budget):
     deadline: Duration | None = None
     """A rollout fails after this long with no new replica turning healthy. Default: health.startupTimeout
@@ -30,6 +38,8 @@ class Rollout(Budget):
     but 15 minutes while a node autoscaler says that a node is coming."""
     auto_rollback: bool = True
     """After a failure, return both pools to their last good revisions."""
+    canary: Canary | None = None
+    """Holds each rollout while its first replicas serve a share of the traffic."""
 
 
 class Targets(Model):

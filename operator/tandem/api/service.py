@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import Any, Final
 
 from tandem.api.core import EnvVar
 from tandem.api.names import KIND, ROLES, Role
 from tandem.api.rollout import Budget
 from tandem.api.sources import Source
-from tandem.api.spec import Gpu, Pool, Spec, Transfer, Vendor
+from tandem.api.spec import Adapter, Gpu, Pool, Spec, Transfer, Vendor
 from tandem.api.topology import Offload
-from tandem.state import Targets
+from tandem.state import LiveAdapter, Targets
 from tandem.units import amount, seconds
 
 DEFAULT_VENDOR: Final[Vendor] = "nvidia"
@@ -55,16 +56,31 @@ class Service:
         return self.source if uri == self.spec.model.uri else Source.of(uri, self.source)
 
     def uris(self) -> Iterator[tuple[str, str]]:
-        """All that the engine loads, with its path. The model comes first."""
+        """All that the engine loads at its start, with its path. The model comes first."""
         yield "spec.model.uri", self.spec.model.uri
-        for index, adapter in enumerate(self.spec.model.adapters):
+        for index, adapter in enumerate(self.start_adapters):
             yield f"spec.model.adapters[{index}].uri", adapter.uri
         for path, uri in self.spec.engine.uris():
             yield f"spec.engine.{path}", uri
 
     @property
+    def loads_adapters_live(self) -> bool:
+        return self.spec.model.adapter_loading == "live"
+
+    @property
+    def start_adapters(self) -> list[Adapter]:
+        return [] if self.loads_adapters_live else self.spec.model.adapters
+
+    @property
+    def live_adapters(self) -> tuple[LiveAdapter, ...]:
+        return tuple(
+            LiveAdapter(each.name, sha256(each.uri.encode()).hexdigest()[:8], self.locate(each.uri).location)
+            for each in (self.spec.model.adapters if self.loads_adapters_live else ())
+        )
+
+    @property
     def downloads(self) -> bool:
-        return any(Source.of(uri).hub for _, uri in self.uris())
+        return self.loads_adapters_live or any(Source.of(uri).hub for _, uri in self.uris())
 
     @property
     def default_served_name(self) -> str:

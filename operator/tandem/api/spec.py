@@ -104,6 +104,8 @@ class ModelSpec(Model):
     """The method, such as fp8 or awq (vLLM, SGLang). Default: what the checkpoint says."""
     adapters: list[Adapter] = Field(default_factory=list)
     """LoRA adapters that are served beside the model."""
+    adapter_loading: Literal["start", "live"] = "start"
+    """With live, running engines load and unload adapters, so an edit of them restarts nothing (vLLM)."""
 
     @property
     def length(self) -> int | None:

@@ -69,6 +69,49 @@ class Failure(StatusModel):
     """The cause, for people."""
 
 
+class CanaryPhase:
+    STARTING: Final = "Starting"
+    HOLDING: Final = "Holding"
+    PROMOTED: Final = "Promoted"
+    FAILED: Final = "Failed"
+
+
+class SideStatus(StatusModel):
+    requests: int = 0
+    """Those that were sent here first, and have ended."""
+    errors: int = 0
+    """Of those, how many failed here."""
+    first_token_seconds: float | None = None
+    """Of streams. This and the next two are geometric means."""
+    per_token_seconds: float | None = None
+    """Between a stream's tokens."""
+    unstreamed_seconds: float | None = None
+    """Of another answer, for each of its tokens."""
+
+
+class CanaryStatus(StatusModel):
+    id: str
+    """The value of the annotation tandem.dev/promote that lets it go on."""
+    phase: str = CanaryPhase.STARTING
+    """Starting, Holding, Promoted or Failed."""
+    percent: int = 0
+    """Its share of new conversations now. It is lower than the spec's while it lacks replicas."""
+    since: Time | None = None
+    """When it began to hold."""
+    cluster_full: bool | None = None
+    """Its replicas take the place of old ones, since a pod found no room."""
+    message: str | None = None
+    """Why it was promoted, or has failed."""
+    stable: SideStatus | None = None
+    """What the old revision has served meanwhile."""
+    canary: SideStatus | None = None
+    """What the new revision has served."""
+
+    @property
+    def is_open(self) -> bool:
+        return self.phase in (CanaryPhase.STARTING, CanaryPhase.HOLDING)
+
+
 class RolloutStatus(StatusModel):
     attempt: str
     """A hash of the target revisions, and of the limits that the rollout runs under."""
@@ -80,6 +123,8 @@ class RolloutStatus(StatusModel):
     """Since when a new pod has had trouble that may pass, such as a failed pull."""
     failure: Failure | None = None
     """Why it was rolled back."""
+    canary: CanaryStatus | None = None
+    """Its canary."""
 
 
 class KvProof(StatusModel):

@@ -52,6 +52,16 @@ FOR_USERS: Final[dict[str, tuple[str, ...]]] = {
         "tandem restart qwen -n llm",
         "tandem restart qwen --pool prefill",
     ),
+    "promote": ("let a canary go on to all replicas", "tandem promote qwen -n llm"),
+    "history": (
+        "list a service's past rollouts: when, what changed, and how each ended",
+        "tandem history qwen",
+    ),
+    "rollback": (
+        "put an earlier spec back",
+        "tandem rollback qwen -n llm",
+        "tandem rollback qwen --to 3",
+    ),
     "report": (
         "write an archive for a bug report, with no Secret, key or prompt in it",
         "tandem report qwen -n llm",

@@ -152,6 +152,8 @@ def _lines(found: Object) -> Iterator[str]:
             yield f"  {role} restarts for {', '.join(restarts[role])}"
     if found["newKvKey"]:
         yield "  the KV key changes: old and new pods are never paired, and caches start empty"
+    if "canaryPercent" in found:
+        yield f"  it holds first as a canary, with {found['canaryPercent']}% of new conversations"
     if found["routersRestart"]:
         yield "  routers are replaced, one at a time"
     if "apiKeys" in found:

@@ -1,15 +1,11 @@
 """`tandem restart`: roll a service's engines, as an edit would."""
 
 import argparse
-import asyncio
-import json
-import sys
 from datetime import UTC, datetime
 
 from tandem.api import names
 from tandem.cli.cluster import remote, target
 from tandem.kube.client import ClusterError
-from tandem.kube.kinds import INFERENCE_SERVICE
 from tandem.kube.objects import Object
 
 
@@ -19,17 +15,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    try:
-        done = asyncio.run(_restart(args))
-    except ClusterError as error:
-        print(f"tandem restart: {error}", file=sys.stderr)
-        return 1
-    text = (
-        f"{done['namespace']}/{done['name']}: restarting {' and '.join(done['pools'])}; "
-        f"follow it with tandem status {done['name']} -n {done['namespace']} --watch"
-    )
-    print(json.dumps(done) if args.output == "json" else text)
-    return 0
+    return target.show("restart", args, _restart(args), _as_text)
+
+
+def _as_text(done: Object) -> str:
+    pools = " and ".join(done["pools"])
+    return f"{done['namespace']}/{done['name']}: restarting {pools}; {target.follow_hint(done)}"
 
 
 async def _restart(args: argparse.Namespace) -> Object:
@@ -42,11 +33,5 @@ async def _restart(args: argparse.Namespace) -> Object:
             raise ClusterError(f"{key} is paused; set spec.paused to false first")
         annotation = names.restart_annotation(args.pool) if args.pool else names.RESTART_ANNOTATION
         value = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-        await cluster.call(
-            "PATCH",
-            INFERENCE_SERVICE.path(*key),
-            {"metadata": {"annotations": {annotation: value}}},
-            query={"fieldManager": "tandem-restart"},
-            content_type="application/merge-patch+json",
-        )
+        await remote.annotate(cluster, key, {annotation: value}, "tandem-restart")
     return {"name": key.name, "namespace": key.namespace, "pools": pools, "annotations": {annotation: value}}

@@ -3,7 +3,6 @@
 import argparse
 
 from tandem.cli import dataplane
-from tandem.proxy.endpoint.app import Endpoint
 from tandem.proxy.router.app import Router
 
 
@@ -30,5 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     options = dataplane.options(args, always_hand_off=True if args.min_prompt_tokens == 0 else None)
     if args.endpoint:
+        from tandem.proxy.endpoint.app import Endpoint  # a service's router saves the memory
+
         return dataplane.run(lambda: Endpoint(options))
     return dataplane.run(lambda: Router(options))

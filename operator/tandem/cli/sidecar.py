@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="how the engine was started; docs/handoffs.md has the keys",
+        help="how the engine was started; docs/internals/handoffs.md has the keys",
     )
     add("--role", choices=["prefill", "decode"], default="decode")
     add(
@@ -58,6 +58,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--task", choices=_TASKS, default="generate", help="what the engine is probed with")
     add(
         "--model", default="", metavar="NAME", help="the name that the engine serves, which aliases stand for"
+    )
+    add(
+        "--adapter",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="an adapter that the engine was started with; routers send its requests only here",
     )
     add(
         "--raw-embeddings",
@@ -106,6 +113,7 @@ def run(args: argparse.Namespace) -> int:
         upstream=args.upstream,
         task=args.task,
         model=args.model,
+        adapters=tuple(args.adapter),
         allows_raw_embeddings=args.raw_embeddings and args.raw_embeddings == "allow",
         kv_key=args.kv_key,
         revision=args.revision,

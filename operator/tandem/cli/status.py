@@ -18,7 +18,7 @@ from tandem.kube.objects import Key, Object
 from tandem.plan.latency.advice import shown
 from tandem.plan.observe import reasons
 from tandem.plan.observe.kv_transfer import size
-from tandem.state import Verdict
+from tandem.state import AdapterPhase, Verdict
 
 INTERVAL: Final = 2.0
 _CLEAR_SCREEN: Final = "\x1b[H\x1b[2J"
@@ -88,7 +88,7 @@ def _formatted(found: Object, args: argparse.Namespace) -> str:
 
 def as_text(found: Object) -> str:
     sections = [list(_summary(found)), _pools(found), _pods(found), _pairs(found), _latency(found)]
-    return page(sections, found["problems"], found["warnings"])
+    return page([*sections, _canary(found), _adapters(found)], found["problems"], found["warnings"])
 
 
 def _summary(found: Object) -> Iterator[str]:
@@ -157,3 +157,27 @@ def _latency(found: Object) -> list[str]:
         rows.append((name, shown(stated["seconds"]), met, means.get(name), spent or None))
     advice = [f"  - {line}" for line in latency["advice"]]
     return [*table(("LATENCY", "TARGET", "MET", "MEAN", "OF A REQUEST"), rows), *advice]
+
+
+def _canary(found: Object) -> list[str]:
+    canary = found.get("canary", {})
+    if "canary" not in canary:
+        return []
+    shares = {"stable": 100 - canary["percent"], "canary": canary["percent"]}
+    measures = ("firstTokenSeconds", "perTokenSeconds", "unstreamedSeconds")
+    rows = [
+        (
+            *(name, f"{share}%", canary[name]["requests"], canary[name]["errors"]),
+            *(shown(canary[name][each]) if each in canary[name] else None for each in measures),
+        )
+        for name, share in shares.items()
+    ]
+    return table(("SIDE", "SHARE", "REQUESTS", "ERRORS", "FIRST TOKEN", "PER TOKEN", "UNSTREAMED"), rows)
+
+
+def _adapters(found: Object) -> list[str]:
+    phases = (AdapterPhase.LOADED, AdapterPhase.LOADING, AdapterPhase.FAILED)
+    rows = [
+        (each["name"], *(len(each.get(phase, ())) for phase in phases)) for each in found.get("adapters", ())
+    ]
+    return table(("ADAPTER", "LOADED", "LOADING", "FAILED"), rows) if rows else []

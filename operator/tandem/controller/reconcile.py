@@ -12,6 +12,8 @@ from tandem.api.status import ConditionType
 from tandem.controller import monitors
 from tandem.controller.autoscaler import Autoscaler
 from tandem.controller.cache import ClusterCache
+from tandem.controller.canaries import CanaryWatcher
+from tandem.controller.history import HistoryKeeper, is_history
 from tandem.controller.nodes import NodeCache
 from tandem.controller.router_poller import RouterPoller, all_of
 from tandem.controller.targets import TargetWatcher
@@ -65,6 +67,8 @@ class Reconciler:
         self._monitors = monitors.Monitors(cluster, cache, self._writer, monitoring)
         self._autoscaler = Autoscaler()
         self._targets = TargetWatcher()
+        self._canaries = CanaryWatcher()
+        self._history = HistoryKeeper(cluster, cache, self._writer)
         self._freeing_until: dict[Key, float] = {}
         self._draining: set[Key] = set()
         self._creating: set[str] = set()  # the paths of children
@@ -81,7 +85,9 @@ class Reconciler:
             snapshot = self._observe(snapshot, children)
             decision = decide(snapshot)
             if applied := await self._apply(snapshot, decision.attempt):
-                decision = decide(self._observe(snapshot, self._children(resource)), applied)
+                snapshot = self._observe(snapshot, self._children(resource))
+                decision = decide(snapshot, applied)
+            await self._history.keep(snapshot, decision, children)
             await self._write_status(snapshot, decision)
         except _Superseded:
             return 0
@@ -100,6 +106,7 @@ class Reconciler:
         self._poller.follow(key, "", {})
         self._autoscaler.forget(key)
         self._targets.forget(key)
+        self._canaries.forget(key)
         self._freeing_until.pop(key, None)
         self._draining.discard(key)
 
@@ -113,13 +120,15 @@ class Reconciler:
             key_of(snapshot.resource),
             snapshot.uid_for_pods,
             ready,
-            all_of(self._autoscaler.follow(snapshot), self._targets.follow(snapshot)),
+            all_of(*(each.follow(snapshot) for each in (self._autoscaler, self._targets, self._canaries))),
             is_settled=snapshot.status.condition(ConditionType.READY).is_true,
             unready=unready,
         )
 
     def _children(self, resource: Object) -> list[Object]:
-        return [each for each in self._cache.children(resource) if each["kind"] != monitors.KIND]
+        """Those that the plan covers."""
+        found = self._cache.children(resource)
+        return [each for each in found if each["kind"] != monitors.KIND and not is_history(each, resource)]
 
     def _observe(self, snapshot: Snapshot, children: list[Object]) -> Snapshot:
         key, pods = key_of(snapshot.resource), self._cache.pods(key_of(snapshot.resource))
@@ -140,6 +149,7 @@ class Reconciler:
             capacity_freeing=self._is_capacity_freeing(key, frees_capacity(snapshot)),
             autoscaled=self._autoscaler.counts(key),
             missed_targets=self._targets.findings(key),
+            canary_traffic=self._canaries.traffic(key),
         )
 
     async def _apply(self, snapshot: Snapshot, planned: Attempt) -> Attempt | None:

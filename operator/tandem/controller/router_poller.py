@@ -19,7 +19,7 @@ from tandem.state import ADMIN_PORT, RouterState, read_router_state
 INTERVAL: Final = 1.0
 TIMEOUT: Final = 3.0
 MAX_CONCURRENT_POLLS: Final = 64  # per budget
-MAX_ROUTERS: Final = 3  # polled per service, unless it is autoscaled or has latency targets
+MAX_ROUTERS: Final = 3  # polled per service, unless a listener needs them all
 MAX_UNREADY_ROUTERS: Final = 2  # polled beside those, to learn why they are not ready
 MAX_ANSWER_BYTES: Final = 16 << 20
 # The last answer is kept until this many polls in a row have failed, so that conditions do not flap.

@@ -16,6 +16,7 @@ from tandem.kube.kinds import CHILDREN, EVENT, INFERENCE_SERVICE, POD, Kind
 from tandem.kube.objects import Object, annotations, key_of, name_of, node_of, role_of, title
 from tandem.plan.rollout.children import Write
 from tandem.plan.status.events import Event
+from tandem.render.shared import stored_settings
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +91,9 @@ class Writer:
         for write in applied:
             if write.live and write.wanted["kind"] == "ConfigMap":
                 version = annotations(write.wanted)[ownership.HASH_ANNOTATION]
-                for pod in (pod for pod in pods if role_of(pod) == names.ROUTER and node_of(pod)):
+                before, after = (stored_settings([each]).live_adapters for each in (write.live, write.wanted))
+                roles = (names.ROUTER,) if before == after else (names.ROUTER, *names.ROLES)
+                for pod in (pod for pod in pods if role_of(pod) in roles and node_of(pod)):
                     await self.annotate(pod, names.SETTINGS_ANNOTATION, version)
 
     async def status(self, service: Object, status: Status) -> None:

@@ -46,6 +46,9 @@ def _fields(engine: Engine, service: Service) -> Iterator[Fault]:
     if service.spec.kv.connectors and not engine.chains_connectors:
         reason = f"{engine.title} takes no list of KV connectors"
         yield Fault("spec.kv.connectors", reason, "remove it, and set up this engine's own store in args")
+    if service.loads_adapters_live and not engine.loads_adapters_live:
+        reason = f"Tandem loads no adapter into a running {engine.title}"
+        yield Fault("spec.model.adapterLoading", reason, "remove it, and an edit of adapters is a rollout")
     for owner in service.spec.engine.sections():
         if owner != service.spec.engine.type:
             yield Fault(

@@ -121,6 +121,7 @@ class Engine:
     fits_length: bool = False  # it takes `model.maxLength: auto`
     has_revisions: bool = True  # it can load one revision of a repository
     chains_connectors: bool = False  # it takes `kv.connectors`
+    loads_adapters_live: bool = False  # its wire has an `AdapterApi`
     uses_rdma: bool = True  # to move KV, where its pods have such a device
     address_variables: Sequence[str] = ()  # each holds the address that the engine tells its peers
     old_driver_advice: str = ""  # a way to run on an NVIDIA driver that is older than its image needs

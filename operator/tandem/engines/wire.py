@@ -117,6 +117,14 @@ class Priorities:
     header: bytes = b""  # that would win over it
 
 
+class AdapterApi(Protocol):
+    """Of an engine that was started to load adapters while it runs."""
+
+    def load(self, name: str, location: str) -> Probe: ...
+
+    def unload(self, name: str) -> Probe: ...
+
+
 MAX_MODEL_LEN = MaxLength(b"/v1/models", re.compile(rb'"max_model_len": ?(\d+)'))
 
 
@@ -147,6 +155,7 @@ class Wire:
     resume: Resuming | None = None
     tells_usage_if_asked: bool = False  # in a stream of chat or completions, by `stream_options`
     priorities: Priorities | None = None
+    adapters: AdapterApi | None = None
 
 
 class Forbidden(Exception):

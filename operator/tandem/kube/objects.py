@@ -59,6 +59,11 @@ def status_of(obj: Object) -> Object:
     return obj.get("status") or {}
 
 
+def is_observed(obj: Object) -> bool:
+    """Whether its status describes its latest spec."""
+    return bool(status_of(obj).get("observedGeneration") == obj["metadata"]["generation"])
+
+
 def condition(obj: Object, kind: str) -> Object:
     """The condition of this type, or an empty dict."""
     return next((entry for entry in status_of(obj).get("conditions") or () if entry["type"] == kind), {})

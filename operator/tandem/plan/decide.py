@@ -73,7 +73,8 @@ def _requeue_after(snapshot: Snapshot, plan: Plan, status: Status) -> float | No
     service, rollout, record = snapshot.service, plan.rollout, status.rollout
     is_resized = any(status.pool(role).desired != pool.replicas for role, pool in rollout.pools.items())
     has_just_failed = record and record.failure and not rollout.is_rolled_back
-    if status != snapshot.status and (is_resized or has_just_failed):
+    has_canary_moved = rollout.canary and record and record.canary != rollout.canary.record
+    if status != snapshot.status and (is_resized or has_just_failed or has_canary_moved):
         return 0.0  # act on it as soon as it is stored
     is_timed = rollout.last_good and record and record.last_progress_time and not record.failure
     # No event tells that a terminating pod is lost, and so no longer keeps old API keys in force.

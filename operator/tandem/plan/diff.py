@@ -75,6 +75,8 @@ def compare(old: Service | None, new: Service | None, live: Object | None = None
     old_keys, new_keys = secret_of_spec(old), secret_of_spec(new)
     if old_keys != new_keys:
         found["apiKeys"] = "added" if old_keys is None else "removed" if new_keys is None else "changed"
+    if restarts and new.spec.rollout.canary:
+        found["canaryPercent"] = new.spec.rollout.canary.percent
     return found | (_costs(new, before, after) if restarts else {})
 
 

@@ -10,12 +10,12 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from hashlib import blake2s
 from pathlib import Path
 from typing import Final
 
 from msgspec.structs import replace
 
+from tandem.proxy.digests import blake2s
 from tandem.proxy.live import LiveFile
 from tandem.proxy.relay.headers import Headers
 from tandem.state import DEFAULT_TENANT, KeyCount, Tenant

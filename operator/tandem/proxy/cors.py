@@ -23,9 +23,8 @@ _HEADER_NAMES: Final = re.compile(rb"[\w, -]{1,4096}")
 
 def prepare(exchange: Exchange, origins: Sequence[str]) -> bool:
     """Adds the headers that any answer needs. True for a preflight, which is let in with no key."""
-    if origins:
-        exchange.added_headers = answer_headers(exchange.headers, origins)
-    return bool(origins) and is_preflight(exchange)
+    exchange.added_headers = answer_headers(exchange.headers, origins)
+    return is_preflight(exchange)
 
 
 def is_preflight(exchange: Exchange) -> bool:

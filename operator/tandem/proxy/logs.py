@@ -89,6 +89,7 @@ class AccessLine(msgspec.Struct, rename="camel", omit_defaults=True, gc=False):
     transfer_ms: int | None = None
     first_token_ms: int | None = None
     trace_id: str = ""
+    side: str = ""  # of a canary: the one that answered
 
 
 class AccessLog:

@@ -68,6 +68,8 @@ class Members:
         self._aliases: dict[str, str] = {}
         self._resolving: asyncio.Task[None] | None = None
         self._tasks = asyncio.TaskGroup()
+        self._turns: dict[int, list[asyncio.Future[None]]] = {}  # of polls, by when they are due
+        self._offset = random.uniform(0, _FASTEST_POLL)  # so that routers on one node take turns
         self.by_address: dict[str, Member] = {}
         self.discovered = False  # DNS has given a definite answer
         self.dns_error = ""  # of the last look-up
@@ -109,6 +111,8 @@ class Members:
 
     async def _resolve(self, name: str, port: int) -> str:
         """Returns the error, if the resolver gave no definite answer."""
+        if join_address(name, port) in self._listed[name, port]:
+            return ""  # the name is an address
         try:
             found = await asyncio.get_running_loop().getaddrinfo(
                 full_name(name), port, type=socket.SOCK_STREAM
@@ -135,10 +139,27 @@ class Members:
         while member.reachable or member.pool.calls or self._is_listed(member):
             self._adopt(member, await self._poll(member))
             member.pool.sweep(monotonic())
-            await asyncio.sleep(self.poll_seconds * random.uniform(0.8, 1.2))
+            await self._next_turn()
         del self.by_address[member.address]
         member.pool.close()
         member.admin.close()
+
+    def _next_turn(self) -> asyncio.Future[None]:
+        """Polls that are due at about the same time share one wake-up, which costs more than a poll."""
+        beats = max(round(self.poll_seconds * random.uniform(0.8, 1.2) / _FASTEST_POLL), 1)
+        due = int((monotonic() - self._offset) / _FASTEST_POLL + 0.1) + beats
+        loop = asyncio.get_running_loop()
+        if due not in self._turns:
+            self._turns[due] = []
+            loop.call_later(due * _FASTEST_POLL + self._offset - monotonic(), self._begin_turn, due)
+        turn: asyncio.Future[None] = loop.create_future()
+        self._turns[due].append(turn)
+        return turn
+
+    def _begin_turn(self, due: int) -> None:
+        for turn in self._turns.pop(due):
+            if not turn.cancelled():
+                turn.set_result(None)
 
     def _is_listed(self, member: Member) -> bool:
         return any(member.address in addresses for addresses in self._listed.values())
@@ -187,4 +208,4 @@ class Members:
 
 def _routing_facts(member: Member) -> tuple[object, ...]:
     state = member.state
-    return member.reachable, state.phase, member.suspended, state.boot, state.pairs
+    return member.reachable, state.phase, member.suspended, state.boot, state.pairs, state.adapters

@@ -68,6 +68,10 @@ class Metrics:
         full = self._prefix + name
         self._families.append(lambda: f"{_head(full, help, 'gauge')}{full} {float(read())}\n")
 
+    def gauges(self, name: str, help: str, labels: tuple[str, ...], read: Callable[[], Series]) -> None:
+        full = self._prefix + name
+        self._families.append(lambda: _head(full, help, "gauge") + _lines(full, labels, read()))
+
     def histogram(self, name: str, help: str, bounds: Iterable[float] = _WAITS) -> Histogram:
         histogram, full = Histogram(bounds), self._prefix + name
 

@@ -13,9 +13,9 @@ from time import monotonic, time
 from typing import Any, Final
 
 from tandem.engines.route import Route
-from tandem.engines.routes import extra_routes
-from tandem.engines.wire import Wire
-from tandem.proxy import form
+from tandem.engines.routes import ONE_MODEL, extra_routes
+from tandem.engines.wire import Wire, load_all
+from tandem.proxy import cors, form
 from tandem.proxy.logs import AccessLine, AccessLog
 from tandem.proxy.relay.errors import HttpError
 from tandem.proxy.relay.exchange import Exchange
@@ -133,6 +133,21 @@ class Pipeline:
         if isinstance(request, Request):
             self.end(request, status, seconds, line)
         self.access_log.add(line)
+
+
+class ClientPipeline(Pipeline):
+    """Of a program that clients call, and browsers too: a router, or an endpoint."""
+
+    def __init__(self, runtime: Runtime, is_ready: Callable[[], bool]) -> None:
+        super().__init__(runtime, load_all(), is_ready)  # a sidecar refuses what its own engine lacks
+        self.patterns.append(ONE_MODEL)
+
+    def accept(self, exchange: Exchange) -> None:
+        origins = self.runtime.settings.cors_origins
+        if origins and cors.prepare(exchange, origins):
+            exchange.context = self.begin(exchange, cors.PREFLIGHT)
+        else:
+            super().accept(exchange)
 
 
 def _take_input(request: Request, exchange: Exchange) -> None:

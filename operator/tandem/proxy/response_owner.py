@@ -5,9 +5,9 @@ The tag is no secret: an id with another tag is the name of no response. The ten
 
 import os
 import re
-from hashlib import blake2s
 from typing import Final
 
+from tandem.proxy.digests import blake2s
 from tandem.proxy.relay.errors import HttpError
 from tandem.state import DEFAULT_TENANT
 

@@ -179,6 +179,7 @@ def _sidecar_args(service: Service, role: Role, launch: Launch) -> list[str]:
         *("--kv-key", kv_key(service), "--revision", revision(service, role)),
         *("--model", ENGINES[service.spec.engine.type].served_name(service)),
     ]
+    args += [word for adapter in service.start_adapters for word in ("--adapter", adapter.name)]
     if role == "decode":
         args += proxy.prefill_service(service)
     if service.transfer and (connector := ENGINES[service.spec.engine.type].connector(service)):

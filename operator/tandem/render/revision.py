@@ -36,6 +36,8 @@ def kv_form(service: Service) -> Form:
     """What the KV key is a hash of."""
     spec = service.spec
     model = _stated(spec.model, "aliases")
+    if service.loads_adapters_live:
+        model.pop("adapters", None)
     if service.served_name == service.default_served_name:
         model.pop("name", None)
     if spec.model.cache:

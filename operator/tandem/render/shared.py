@@ -32,14 +32,16 @@ def shared(
     key_files: Mapping[str, str] | None = None,
     other_secrets: Iterable[KeySecret] = (),
     leaving: Sequence[str] = (),
+    canary: state.Canary | None = None,
 ) -> list[Object]:
     """`roles` are the pools that get a Service: by default the spec's, but a removed pool may still drain.
 
-    `key_files` and `other_secrets` are given while revisions differ in their API keys, and `leaving` while
-    the nodes of those decode pods are going.
+    `key_files` and `other_secrets` are given while revisions differ in their API keys, `leaving` while the
+    nodes of those decode pods are going, and `canary` while one runs.
     """
     name, expose = service.name, service.spec.expose
     fields = msgspec.to_builtins(settings(service)) | {"keyFiles": key_files, "leaving": leaving}
+    fields["canary"] = msgspec.to_builtins(canary)
     fields = {key: value for key, value in fields.items() if value not in (None, "", (), [], {})}
     for key, default in _LATER_DEFAULTS.items():  # left out, so that an upgrade has no settings to write
         if fields[key] == default:
@@ -102,6 +104,7 @@ def settings(service: Service) -> state.Settings:
         model=ENGINES[spec.engine.type].served_name(service),
         aliases=tuple(spec.model.aliases),
         adapters=tuple(adapter.name for adapter in spec.model.adapters),
+        live_adapters=service.live_adapters,
         cors_origins=tuple(spec.expose.cors.origins) if spec.expose.cors else (),
         extra_routes=tuple(spec.expose.extra_routes),
         resume=spec.router.resume,
@@ -126,13 +129,13 @@ def _always_hands_off(service: Service) -> bool:
     )
 
 
-def key_files_in(children: Iterable[Object]) -> dict[str, str]:
-    """`keyFiles` in the settings that are stored now. Empty if someone has removed or mangled them."""
+def stored_settings(children: Iterable[Object]) -> state.Settings:
+    """The defaults, if someone has removed or mangled them."""
     for child in children:
         if child["kind"] == "ConfigMap" and (text := (child.get("data") or {}).get(proxy.SETTINGS_FILE)):
             with contextlib.suppress(msgspec.MsgspecError):
-                return msgspec.json.decode(text, type=state.Settings).key_files
-    return {}
+                return msgspec.json.decode(text, type=state.Settings)
+    return state.Settings()
 
 
 def scale_to_zero_roles(service: Service) -> list[Role]:

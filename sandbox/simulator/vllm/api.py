@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import os
 import struct
 import time
 import uuid
@@ -83,6 +84,7 @@ class Api(Front):
             web.post("/sleep", self._sleep),
             web.post("/wake_up", self._sleep),
             web.post("/v1/load_lora_adapter", self._load_adapter),
+            web.post("/v1/unload_lora_adapter", self._unload_adapter),
         ]
 
     @web.middleware
@@ -265,6 +267,19 @@ class Api(Front):
         return web.Response()
 
     async def _load_adapter(self, request: web.Request) -> web.Response:
-        name = str((await body_of(request)).get("lora_name"))
+        """Any repository can be had, and a path if it exists."""
+        body = await body_of(request)
+        name, path = str(body.get("lora_name")), str(body.get("lora_path"))
+        if name in self._adapters:
+            raise ApiError(400, f"The lora adapter '{name}' has already been loaded.")
+        if path.startswith("/") and not await asyncio.to_thread(os.path.exists, path):
+            raise ApiError(404, f"Loading lora {name} failed: No adapter found for {path}")
         self._adapters.append(name)
         return web.Response(text=f"Success: LoRA adapter '{name}' added successfully.")
+
+    async def _unload_adapter(self, request: web.Request) -> web.Response:
+        name = str((await body_of(request)).get("lora_name"))
+        if name not in self._adapters:
+            raise ApiError(404, f"The lora adapter '{name}' cannot be found.")
+        self._adapters.remove(name)
+        return web.Response(text=f"Success: LoRA adapter '{name}' removed successfully.")

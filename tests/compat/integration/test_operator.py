@@ -8,6 +8,7 @@ from sandbox.process import wait_until
 from tests.compat import processes
 from tests.compat.offline import services_in
 from tests.compat.release import RELEASES, each_entry, each_release, lost
+from tests.support.commands import tandem
 from tests.support.controller import operator_process
 
 
@@ -74,3 +75,14 @@ def restore(kubectl, stored):
         status[revision["data"]["role"]]["currentRevision"] = revision["data"]["revision"]
     kubectl.patch("tdm", new["name"], {"status": status}, "status")
     return stored
+
+
+@each_entry("stored")
+def test_the_history_lists_the_revisions_that_a_release_stored(release, key, kubectl):
+    stored = restore(kubectl, release.read("stored")[key])
+
+    (entry,) = json.loads(tandem(kubectl, "history", key, "-o", "json").stdout)["entries"]
+
+    frozen = [each["data"] for each in stored["revisions"]]
+    assert entry["revisions"] == {each["role"]: each["revision"] for each in frozen}
+    assert (entry["outcome"], entry["engineVersion"]) == ("Completed", frozen[0]["engineVersion"])

@@ -221,7 +221,8 @@ async def test_a_router_is_not_ready_until_dns_has_answered_and_stays_ready_afte
         raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
 
     [pod] = await net.pool(1)
-    old, new = await net.router(pod), Router(Options((HOST, 0), (("members.example", pod.port),)))
+    old = await net.router(pod, host="localhost")
+    new = Router(Options((HOST, 0), (("members.example", pod.port),)))
     monkeypatch.setattr(asyncio.get_running_loop(), "getaddrinfo", no_answer)
     looking = asyncio.create_task(new.backend.members.run())
     await until(lambda: old.state().dns_error and new.state().dns_error)

@@ -59,6 +59,17 @@ def adapters_have_names_of_their_own(service: Service) -> Iterator[Fault]:
         taken.add(adapter.name)
 
 
+def live_adapters_need_no_new_volume(service: Service) -> Iterator[Fault]:
+    for index, adapter in enumerate(service.spec.model.adapters if service.loads_adapters_live else ()):
+        path, source, own = f"spec.model.adapters[{index}].uri", service.locate(adapter.uri), service.source
+        if _has_parent_segment(adapter.uri):
+            yield Fault(path, "holds a .. step", "write the path directly")
+        elif source.objects or source.claim not in (None, own.claim) or source.image not in (None, own.image):
+            reason = "is where a running pod cannot reach, and adapterLoading is live"
+            fix = "use hf://, the model's own claim or image, or file:// on a volume that podTemplate mounts"
+            yield Fault(path, reason, fix)
+
+
 def aliases_have_names_of_their_own(service: Service) -> Iterator[Fault]:
     taken = {service.served_name: "the model's name"}
     taken |= {adapter.name: "an adapter's name" for adapter in service.spec.model.adapters}
@@ -102,6 +113,7 @@ RULES: Final = (
     a_buckets_path_is_plain,
     paired_pools_pin_their_image,
     adapters_have_names_of_their_own,
+    live_adapters_need_no_new_volume,
     aliases_have_names_of_their_own,
     pooling_has_no_decode_phase,
     transcription_runs_in_one_pool,

@@ -21,6 +21,21 @@ def a_rollout_can_move(service: Service) -> Iterator[Fault]:
         yield Fault("spec.rollout.deadline", "must be above zero", "write a duration such as 40m")
 
 
+def a_canary_can_run(service: Service) -> Iterator[Fault]:
+    if (canary := service.spec.rollout.canary) is None:
+        return
+    if not service.spec.router.replicas:
+        reason = "gets its share from routers, and router.replicas is 0"
+        yield Fault("spec.rollout.canary", reason, "run a router, or remove it")
+    if canary.duration is not None and not seconds(canary.duration):
+        yield Fault("spec.rollout.canary.duration", "must be above zero", "write a duration such as 10m")
+    for role in service.roles:
+        pool = service.pool(role)
+        if not (service.rollout_budget(role)[0] or pool.autoscale) and pool.replicas == 1:
+            reason = f"runs beside the one {role} replica, though maxSurge is 0"
+            yield warning("spec.rollout.canary", reason, "raise maxSurge or replicas")
+
+
 def autoscale_is_coherent(service: Service) -> Iterator[Fault]:
     for role in service.roles:
         pool, path = service.pool(role), f"spec.{role}.autoscale"
@@ -68,4 +83,4 @@ def targets_can_be_measured(service: Service) -> Iterator[Fault]:
             yield warning(path, f"{value} means {value} seconds", f"write a unit, as in {value}ms")
 
 
-RULES: Final = (a_rollout_can_move, autoscale_is_coherent, targets_can_be_measured)
+RULES: Final = (a_rollout_can_move, a_canary_can_run, autoscale_is_coherent, targets_can_be_measured)

@@ -2,10 +2,11 @@
 
 from tandem.api import names
 from tandem.api.status import ConditionType
+from tandem.cli.cluster.remote import NOT_OBSERVED
 from tandem.cli.table import page, table
 from tandem.kube.client import Cluster
 from tandem.kube.kinds import INFERENCE_ENDPOINT
-from tandem.kube.objects import Key, Object, condition, status_of
+from tandem.kube.objects import Key, Object, condition, is_observed, status_of
 
 
 async def read_endpoint(cluster: Cluster, key: Key) -> Object | None:
@@ -14,8 +15,8 @@ async def read_endpoint(cluster: Cluster, key: Key) -> Object | None:
         return None
     status, ready = status_of(endpoint), condition(endpoint, ConditionType.READY)
     problems = ready.get("message", "").splitlines() if ready.get("status") == "False" else []
-    if status.get("observedGeneration") != endpoint["metadata"]["generation"]:
-        problems.insert(0, "the operator has not seen this spec yet; if that lasts, check that it runs")
+    if not is_observed(endpoint):
+        problems.insert(0, NOT_OBSERVED)
     lists = {name: status.get(name, []) for name in ("conditions", "models", "conflicts", "warnings")}
     head = {
         "kind": names.ENDPOINT_KIND,

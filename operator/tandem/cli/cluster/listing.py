@@ -5,7 +5,7 @@ from tandem.api.status import ConditionType
 from tandem.cli.table import printable, table
 from tandem.kube.client import Cluster, ClusterError
 from tandem.kube.kinds import INFERENCE_ENDPOINT, INFERENCE_SERVICE
-from tandem.kube.objects import Object, condition, name_of, status_of
+from tandem.kube.objects import Object, condition, is_observed, name_of, status_of
 
 
 async def read_all(cluster: Cluster, namespace: str | None) -> Object:
@@ -42,7 +42,7 @@ def as_text(found: Object) -> str:
 
 def _row(kind: str, resource: Object) -> Object:
     status, ready = status_of(resource), condition(resource, ConditionType.READY)
-    if status.get("observedGeneration") != resource["metadata"]["generation"]:
+    if not is_observed(resource):
         ready = {"reason": "NotObserved"}
     pools = {role: status[role] for role in names.ROLES if role in status}
     return {

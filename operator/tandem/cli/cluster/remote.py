@@ -10,9 +10,11 @@ import httpx
 import msgspec
 
 from tandem.api import names
+from tandem.api.status import Status
 from tandem.kube.client import Cluster, ClusterError
-from tandem.kube.kinds import INFERENCE_SERVICE, POD
-from tandem.kube.objects import Key, Object, is_ready, key_of, name_of, role_of, unfinished
+from tandem.kube.kinds import CHILDREN, INFERENCE_SERVICE, POD
+from tandem.kube.objects import Key, Object, is_ready, key_of, name_of, owns, role_of, unfinished
+from tandem.plan import history
 from tandem.plan.observe.routers import RouterReports
 from tandem.state import ADMIN_PORT, Pair, RouterState, read_router_state
 
@@ -20,6 +22,7 @@ T = TypeVar("T")
 
 STATE_TIMEOUT: Final = 5.0
 MOST_ROUTERS: Final = 8
+NOT_OBSERVED: Final = "the operator has not seen this spec yet; if that lasts, check that it runs"
 
 # Each frame starts with its channel, and each channel's first frame holds only the port.
 _FORWARD_PROTOCOL: Final = "v4.channel.k8s.io"
@@ -40,6 +43,31 @@ async def read_service(cluster: Cluster, key: Key) -> tuple[Object, list[Object]
     selector = {"labelSelector": f"{names.MANAGED},{names.SERVICE_LABEL}={key.name}"}
     pages = cluster.pages(POD.path(key.namespace), selector)
     return service, unfinished([pod async for page in pages for pod in page["items"]])
+
+
+async def annotate(cluster: Cluster, key: Key, changes: dict[str, str], manager: str) -> None:
+    await cluster.call(
+        "PATCH",
+        INFERENCE_SERVICE.path(*key),
+        {"metadata": {"annotations": changes}},
+        query={"fieldManager": manager},
+        content_type="application/merge-patch+json",
+    )
+
+
+async def read_history(cluster: Cluster, service: Object) -> list[history.Entry]:
+    """An operator of the first release keeps none, so its revisions stand in."""
+    key = key_of(service)
+    stored = await cluster.get(CHILDREN["ConfigMap"].path(key.namespace, names.history(key.name)))
+    try:
+        if stored and owns(service, stored) and (entries := history.read(stored)):
+            return entries
+    except history.LaterFormat as error:
+        raise ClusterError(f"{error}; upgrade this command") from None
+    kind = CHILDREN["ControllerRevision"]
+    pages = cluster.pages(kind.path(key.namespace), {"labelSelector": f"{names.SERVICE_LABEL}={key.name}"})
+    revisions = [each | {"kind": kind.name} async for page in pages for each in page["items"]]
+    return history.from_revisions([each for each in revisions if owns(service, each)], Status.of(service))
 
 
 async def read_routers(cluster: Cluster, pods: Sequence[Object]) -> RouterReports:

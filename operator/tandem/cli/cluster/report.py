@@ -7,9 +7,11 @@ import msgspec
 
 from tandem.api import names
 from tandem.api.status import ConditionType, Status
+from tandem.cli.cluster.remote import NOT_OBSERVED
 from tandem.kube.objects import (
     Object,
     is_deleting,
+    is_observed,
     is_ready,
     name_of,
     revision_of,
@@ -57,6 +59,8 @@ def report(service: Object, pods: Sequence[Object], reports: RouterReports) -> O
         "pods": [_pod(pod, reports) for role in _ORDER for pod in by_role[role]],
         "pairs": [{"decode": decode, **msgspec.to_builtins(pair)} for decode, pair in pairs],
         **_latency(service, reports),
+        **({"canary": status["rollout"]["canary"]} if "canary" in status.get("rollout", {}) else {}),
+        **_adapters(pods, reports),
         "problems": problems,
         "warnings": status.get("warnings", []),
     }
@@ -67,6 +71,18 @@ def _latency(resource: Object, reports: RouterReports) -> Object:
     if not (service and service.targets):
         return {}
     return {"latency": latency_report(Profile.of(reports.routers, service.targets), service)}
+
+
+def _adapters(pods: Sequence[Object], reports: RouterReports) -> Object:
+    """Each adapter, with the pods that have it in each phase."""
+    found: dict[str, dict[str, list[str]]] = {}
+    for name in map(name_of, pods):
+        member = reports.member(name)
+        # Of two versions, the first is the spec's.
+        phases = {each.name: each.phase for each in reversed((member and member.adapters) or ())}
+        for adapter, phase in phases.items():
+            found.setdefault(adapter, {}).setdefault(phase, []).append(name)
+    return {"adapters": [{"name": name, **found[name]} for name in sorted(found)]} if found else {}
 
 
 def _pod(pod: Object, reports: RouterReports) -> Object:
@@ -97,8 +113,8 @@ def _pod(pod: Object, reports: RouterReports) -> Object:
 
 def _problems(service: Object, pods: Sequence[Object], reports: RouterReports) -> Iterator[str]:
     status = Status.of(service)
-    if status.observed_generation != service["metadata"]["generation"]:
-        yield "the operator has not seen this spec yet; if that lasts, check that it runs"
+    if not is_observed(service):
+        yield NOT_OBSERVED
     ready = status.condition(ConditionType.READY)
     known = (ready.message or "").splitlines() if ready.status == "False" else []
     yield from known

@@ -3,12 +3,14 @@
 import argparse
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
-from typing import Final
+import json
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any, Final
 
 from tandem.kube.client import Cluster, ClusterError
 from tandem.kube.kinds import INFERENCE_SERVICE
-from tandem.kube.objects import Key, name_of
+from tandem.kube.objects import Key, Object, name_of
 
 _COMPLETION_TIMEOUT: Final = 5.0  # seconds that a Tab may hold the shell
 
@@ -31,6 +33,26 @@ async def connected(args: argparse.Namespace) -> AsyncIterator[tuple[Cluster, Ke
         yield cluster, Key(args.namespace or cluster.namespace, args.name or "")
     finally:
         await cluster.close()
+
+
+def show(
+    command: str,
+    args: argparse.Namespace,
+    work: Coroutine[Any, Any, Object],
+    as_text: Callable[[Object], str],
+) -> int:
+    """Runs a command that has one result, and prints that."""
+    try:
+        done = asyncio.run(work)
+    except ClusterError as error:
+        print(f"tandem {command}: {error}", file=sys.stderr)
+        return 1
+    print(json.dumps(done) if args.output == "json" else as_text(done))
+    return 0
+
+
+def follow_hint(done: Object) -> str:
+    return f"follow it with tandem status {done['name']} -n {done['namespace']} --watch"
 
 
 def _known_names(parsed_args: argparse.Namespace, **_: object) -> list[str]:

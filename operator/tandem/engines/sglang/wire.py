@@ -1,7 +1,7 @@
 """SGLang's server, as the data plane sees it."""
 
-import secrets
 from functools import partial
+from random import SystemRandom
 from typing import Literal
 
 from tandem.engines import routes
@@ -102,7 +102,7 @@ class BootstrapRooms(Concurrent):
 
     def for_both(self, fields: Fields, host: str, port: int) -> tuple[Fields, Fields]:
         # The prompts of a batch take the rooms that follow, which must stay below 2^63.
-        room = raw(secrets.randbits(62) + 1)
+        room = raw(SystemRandom().getrandbits(62) + 1)
         decode = without(fields, _RANKS) | _bootstrap_address(host, port) | {"bootstrap_room": room}
         return without(decode, ["stream_options"]) | {"stream": FALSE}, decode
 

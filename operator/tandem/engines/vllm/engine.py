@@ -20,6 +20,7 @@ VLLM: Final = Engine(
     speculative_methods=speculation.methods,
     fits_length=True,
     chains_connectors=True,
+    loads_adapters_live=True,
     address_variables=("VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_HOST_IP"),
     old_driver_advice="on a data-center GPU with R535 or R570, set VLLM_ENABLE_CUDA_COMPATIBILITY=1",
     tasks=("generate", "embed", "score", "classify", "transcribe"),

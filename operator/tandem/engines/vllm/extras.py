@@ -8,6 +8,9 @@ from tandem.engines.flags import stated
 from tandem.engines.vllm.release import release
 
 RUNNER: Final = (0, 10, 1)
+# For adapters. With vLLM's one, a batch would hold requests for one adapter only. Each takes GPU memory.
+_MOST_SLOTS: Final = 8
+_LIVE_SLOTS: Final = 4
 
 
 def compact(config: object) -> str | None:
@@ -21,9 +24,8 @@ def words(service: Service) -> list[str]:
 def defaults(service: Service) -> dict[str, object]:
     """Flags that `args` may state differently."""
     flags: dict[str, object] = {}
-    if adapters := service.spec.model.adapters:
-        # Left at 1, a batch would hold requests for one adapter only. Each slot takes GPU memory.
-        flags |= {"--enable-lora": True, "--max-loras": min(len(adapters), 8)}
+    if slots := _LIVE_SLOTS if service.loads_adapters_live else min(len(service.start_adapters), _MOST_SLOTS):
+        flags |= {"--enable-lora": True, "--max-loras": slots}
     if service.spec.engine.speculative and release(service) < (0, 6, 3):
         flags["--use-v2-block-manager"] = True
     return flags
@@ -48,7 +50,7 @@ def _structure(service: Service) -> dict[str, object]:
 
 def _adapters(service: Service) -> list[str]:
     modules = []
-    for adapter in service.spec.model.adapters:
+    for adapter in service.start_adapters:
         path = service.locate(adapter.uri).location
         # The short form, which every version reads, cannot hold these two characters.
         plain = not {",", "="} & set(adapter.name + path)

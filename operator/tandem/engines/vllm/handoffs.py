@@ -1,7 +1,7 @@
 """What the two calls of a hand-off say to vLLM, with each of its connectors."""
 
+import os
 import re
-import secrets
 from typing import Annotated
 
 import msgspec
@@ -126,7 +126,7 @@ class Mooncake(_ByTransferParams, NamedTransfer):
         self.port = port
 
     def for_prefill(self, path: bytes, fields: Fields) -> Fields:
-        short = self.for_release(path, fields, _ask_to_send(secrets.token_hex(16)))
+        short = self.for_release(path, fields, _ask_to_send(os.urandom(16).hex()))
         return without(short, ["stop_token_ids"]) | {"ignore_eos": TRUE}
 
     def holds_blocks(self, path: bytes, answer: bytes) -> bool:

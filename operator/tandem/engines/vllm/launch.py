@@ -32,7 +32,8 @@ CPU_KV_CACHE_BYTES: Final = 1 << 30
 
 # With several API servers, each gives up on the engines after ten minutes. That time-out is the sidecar's.
 _READY_TIMEOUT_SECONDS: Final = 7 * 24 * 3600
-_SERVER_COUNT: Final = "--api-server-count"
+SERVER_COUNT: Final = "--api-server-count"
+RUNTIME_ADAPTERS: Final = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 _PROGRAM: Final = ("vllm", "serve")
 _IMAGE_SUFFIXES: Final = {"nvidia": "", "amd": "-rocm", "intel": "-xpu", "none": "-cpu"}
 # The oldest releases whose images are known to hold the Run:ai Model Streamer for all three clouds.
@@ -88,12 +89,13 @@ def launch(service: Service, role: Role) -> Launch:
     if FLAGS.in_pool(service, role, PREFIX_CACHING) is not None:
         owned[PREFIX_CACHING] = None
     others = FLAGS.with_users(stated(_defaults(service, role)), service, role)
-    nodes, files = _nodes(service, role, FLAGS.value(others, _SERVER_COUNT))
-    others = FLAGS.without(others, _SERVER_COUNT) if nodes else others
+    nodes, files = _nodes(service, role, FLAGS.value(others, SERVER_COUNT))
+    others = FLAGS.without(others, SERVER_COUNT) if nodes else others
     command, program = ((), _PROGRAM) if _needs_its_entrypoint(service, role) else (_PROGRAM, ())
     request, location = memory.request(service, role), STREAMER.location(service, role, model.uri)
     wire_options = connector.wire_options() if (connector := connectors.of(service)) else {}
     priority = {"priority": "true" if FLAGS.value(others, "--scheduling-policy") == "priority" else None}
+    live = {"live-adapters": "true" if service.loads_adapters_live else None}
     return Launch(
         command=command,
         args=(*program, location, *stated(owned), *nodes, *extras.words(service), *others),
@@ -106,7 +108,7 @@ def launch(service: Service, role: Role) -> Launch:
         on_start=kv_config.sweep(service, role),
         folders=host.folders(service, role),
         ports={"kv-events": kv.events.port} if kv.events.enabled else {},
-        sidecar_args=(*_raw_embeddings(service, role), *engine_options({**wire_options, **priority})),
+        sidecar_args=(*_raw_embeddings(service, role), *engine_options({**wire_options, **priority, **live})),
     )
 
 
@@ -134,6 +136,8 @@ def _defaults(service: Service, role: Role) -> dict[str, object]:
         flags["--enable-prompt-tokens-details"] = True
     if version >= (0, 16):
         flags["--disable-access-log-for-endpoints"] = "/health,/metrics"
+    if service.loads_adapters_live and service.pool(role).parallelism.data > 1:
+        flags[SERVER_COUNT] = 1  # each would have its own list of adapters, so vLLM refuses more
     if service.vendor(role) == "none":
         flags["--enforce-eager"] = True  # compiling takes a small machine many minutes
         if version >= (0, 11) and all(entry.name != "VLLM_CPU_KVCACHE_SPACE" for entry in service.env(role)):
@@ -152,7 +156,7 @@ def _nodes(service: Service, role: Role, servers: str | None) -> tuple[list[str]
         *("--config", Expanded(f"{FILES_MOUNT}/node-$({RANK_VARIABLE}).yaml")),
     ]
     # A worker has no API server, and exits if it is given a count of them.
-    leader = json.dumps({_SERVER_COUNT[2:]: servers} if servers else {}) + "\n"
+    leader = json.dumps({SERVER_COUNT[2:]: servers} if servers else {}) + "\n"
     return words, {f"node-{rank}.yaml": "headless: true\n" if rank else leader for rank in range(nodes)}
 
 
@@ -170,6 +174,8 @@ def _env(service: Service, role: Role) -> list[EnvVar]:
     ]
     if release(service) >= (0, 14):
         env.append(EnvVar(name="VLLM_ENGINE_READY_TIMEOUT_S", value=str(_READY_TIMEOUT_SECONDS)))
+    if service.loads_adapters_live:  # only the sidecar reaches the routes that this adds
+        env.append(EnvVar(name=RUNTIME_ADAPTERS, value="1"))
     offload = service.offload(role)
     if service.spec.kv.connectors or (offload and offload.disk and release(service) < (0, 29)):
         env.append(EnvVar(name="PYTHONHASHSEED", value="0"))  # or no other process finds this one's blocks

@@ -5,6 +5,8 @@ import re
 import wave
 from dataclasses import replace
 
+import msgspec
+
 from tandem.engines import routes
 from tandem.engines.route import Route
 from tandem.engines.vllm import guards
@@ -58,6 +60,17 @@ _ADMIN_ROUTES = """/v1/(un)?load_lora_adapter /adapters(/.*)? /(start|stop)_prof
 class Options(WireOptions):
     mooncake_port: Port | None = None  # of prefill's bootstrap server, in a pair that uses MooncakeConnector
     priority: bool = False  # it runs with --scheduling-policy priority
+    live_adapters: bool = False  # it runs with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING
+
+
+class _AdapterApi:
+    def load(self, name: str, location: str) -> Probe:
+        return Probe(
+            b"/v1/load_lora_adapter", msgspec.json.encode({"lora_name": name, "lora_path": location})
+        )
+
+    def unload(self, name: str) -> Probe:
+        return Probe(b"/v1/unload_lora_adapter", msgspec.json.encode({"lora_name": name}))
 
 
 def read_metrics(text: bytes) -> Sample:
@@ -159,4 +172,5 @@ def build(options: Options) -> Wire:
         resume=Resuming(),
         tells_usage_if_asked=True,
         priorities=Priorities(is_lowest_first=True, header=b"x-vllm-priority") if options.priority else None,
+        adapters=_AdapterApi() if options.live_adapters else None,
     )

@@ -63,6 +63,13 @@ SCALING: Final = "Scaling"
 NO_CAPACITY: Final = "NoCapacity"
 DEADLINE_EXCEEDED: Final = "DeadlineExceeded"
 ROLLED_BACK: Final = "RolledBack"
+LOADING_ADAPTERS: Final = "LoadingAdapters"
+
+# A canary.
+CANARY: Final = "Canary"
+AWAITING_PROMOTION: Final = "AwaitingPromotion"
+TOO_LITTLE_TRAFFIC: Final = "TooLittleTraffic"
+CANARY_FAILED: Final = "CanaryFailed"
 
 # The conditions Available, KVTransfer and KVOffload.
 SERVING: Final = "Serving"
@@ -89,6 +96,7 @@ OLD_API_KEYS: Final = "OldApiKeys"
 SHORT_API_KEY: Final = "ShortApiKey"
 API_KEY_IGNORED: Final = "ApiKeyIgnored"
 TENANT_WITHOUT_KEY: Final = "TenantWithoutKey"
+ADAPTER_FAILED: Final = "AdapterFailed"
 FEATURE_OFF: Final = "FeatureOff"
 TARGET_MISSED: Final = "TargetMissed"
 TARGET_UNREACHABLE: Final = "TargetUnreachable"
@@ -97,6 +105,7 @@ MONITOR_REFUSED: Final = "MonitorRefused"
 
 # Normal Events.
 NEW_REVISION: Final = "NewRevision"
+PROMOTED: Final = "Promoted"
 SCALED: Final = "Scaled"
 REPAIRED: Final = "Repaired"
 KV_TRANSFER_PROVEN: Final = "KVTransferProven"

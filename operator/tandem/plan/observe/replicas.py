@@ -5,7 +5,17 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from tandem.api import names
-from tandem.kube.objects import Object, is_deleting, is_ready, label, name_of, revision_of, role_of, status_of
+from tandem.kube.objects import (
+    Object,
+    is_deleting,
+    is_observed,
+    is_ready,
+    label,
+    name_of,
+    revision_of,
+    role_of,
+    status_of,
+)
 
 WORKLOADS = ("Deployment", "StatefulSet")
 
@@ -44,8 +54,7 @@ def ready(pods: Sequence[Object]) -> Counter[tuple[str, str]]:
 def is_rolling_out(deployment: Object) -> bool:
     """Whether it may still have pods of an earlier template, terminating ones aside."""
     state = status_of(deployment)
-    is_observed = state.get("observedGeneration") == deployment["metadata"]["generation"]
-    return not is_observed or state.get("updatedReplicas", 0) != state.get("replicas", 0)
+    return not is_observed(deployment) or state.get("updatedReplicas", 0) != state.get("replicas", 0)
 
 
 def with_refusal(workload: Object, events: Sequence[Object]) -> Object:

@@ -4,7 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tandem.state import MemberState, MemberView, Phase, RouterState, Timings, Verdict
+from tandem.state import (
+    AdapterPhase,
+    CanaryTraffic,
+    MemberState,
+    MemberView,
+    Phase,
+    RouterState,
+    Timings,
+    Verdict,
+)
 
 
 class Stake(NamedTuple):
@@ -49,6 +58,10 @@ class RouterReports:
     def is_reachable(self, pod: str) -> bool:
         return any((view := _view(router, pod)) and view.reachable for router in self.routers)
 
+    def is_loading_adapters(self, pod: str) -> bool:
+        member = self.member(pod)
+        return any(each.phase == AdapterPhase.LOADING for each in (member and member.adapters) or ())
+
     def all_use(self, pod: str) -> bool:
         return all(_uses(router, pod) for router in self.routers) and not self.ejection(pod)
 
@@ -89,6 +102,7 @@ def without_load(router: RouterState) -> RouterState:
                 offloaded_bytes=min(view.state.offloaded_bytes, 1),
                 pairs=view.state.pairs,
                 needs_prefill=view.state.needs_prefill,
+                adapters=view.state.adapters,
                 capabilities=view.state.capabilities,
                 timings=view.state.timings and Timings(),
             ),
@@ -96,7 +110,10 @@ def without_load(router: RouterState) -> RouterState:
         for view in router.members
     )
     in_order = tuple(sorted(members, key=lambda view: view.state.pod))
-    return RouterState(pod=router.pod, members=in_order, keys=router.keys, dns_error=router.dns_error)
+    canary = router.canary and CanaryTraffic(router.canary.attempt)
+    return RouterState(
+        pod=router.pod, members=in_order, keys=router.keys, dns_error=router.dns_error, canary=canary
+    )
 
 
 def _view(router: RouterState, pod: str) -> MemberView | None:

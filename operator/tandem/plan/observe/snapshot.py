@@ -14,6 +14,7 @@ from tandem.plan.observe.finding import Finding
 from tandem.plan.observe.nodes import Nodes
 from tandem.plan.observe.routers import RouterReports
 from tandem.render.image import TandemImage
+from tandem.state import CanaryTraffic
 from tandem.validate.check import check
 
 
@@ -37,6 +38,7 @@ class Snapshot:
     capacity_freeing: bool = False  # engine pods are draining, or were a moment ago
     autoscaled: Mapping[str, int] = field(default_factory=dict)  # the autoscaler's counts, by role
     missed_targets: Sequence[Finding] = ()
+    canary_traffic: CanaryTraffic | None = None  # of all routers
 
     @classmethod
     def of(cls, resource: Object, image: TandemImage) -> "Snapshot":

@@ -22,7 +22,7 @@ from tandem.plan.rollout.count_pods import pool_revision
 from tandem.plan.rollout.counts import PoolRevision
 from tandem.plan.rollout.target import RolloutTarget
 from tandem.render.api_keys import KeySecret, secret_of_pod, secret_of_spec
-from tandem.render.shared import key_files_in, router_pod
+from tandem.render.shared import router_pod, stored_settings
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def key_transition(
     snapshot: Snapshot, rollout: RolloutTarget, secrets: Mapping[PoolRevision, KeySecret | None]
 ) -> KeyTransition:
     """`secrets` has the Secret of each revision that is stored, is the spec's, or has a workload."""
-    own, stored = secret_of_spec(snapshot.service), key_files_in(snapshot.children)
+    own, stored = secret_of_spec(snapshot.service), stored_settings(snapshot.children).key_files
     pods = [pod for pod in snapshot.pods if not is_overdue(pod, snapshot.now)]
     engines = {pool_revision(pod) for pod in pods if role_of(pod) in names.ROLES}
     workloads = {pool_revision(child) for child in snapshot.children if child["kind"] in WORKLOADS}

@@ -14,6 +14,7 @@ from tandem.plan.observe.departures import leaving_leaders
 from tandem.plan.observe.snapshot import Snapshot
 from tandem.plan.rollout import count_pods
 from tandem.plan.rollout.api_keys import KeyTransition, key_transition
+from tandem.plan.rollout.canary.split import canary_step, router_setting
 from tandem.plan.rollout.count_pods import pool_revision
 from tandem.plan.rollout.counts import PoolRevision, RevisionCounts
 from tandem.plan.rollout.disruption import is_closed, max_unavailable
@@ -27,6 +28,7 @@ from tandem.plan.rollout.target import RolloutTarget, rollout_target
 from tandem.render.budgets import budgets
 from tandem.render.pool import FrozenPool, controller_revision, workloads
 from tandem.render.shared import shared
+from tandem.state import Canary
 
 _AFTER_DISCARD: Final = 5.0  # no watch event tells of our own deletions
 
@@ -90,10 +92,12 @@ def plan_children(snapshot: Snapshot) -> Plan:
     keys = key_transition(snapshot, rollout, stored.key_secrets)
     step, pools = _next_pools(snapshot, rollout, revisions, frozen, keys, spares)
 
+    running = {pool.role for pool in rollout.kept_up}
     # A pool's Service outlives the pool for as long as its pods drain.
-    roles = tuple(r for r in names.ROLES if r in rollout.pools or r in map(role_of, snapshot.pods))
+    roles = tuple(r for r in names.ROLES if r in running or r in map(role_of, snapshot.pods))
     unavailable, changes_in = max_unavailable(snapshot, last)
-    wanted = _shared(snapshot, roles, keys, kept_spares(spares)[PoolRevision(names.ROUTER, "")])
+    spare_routers = kept_spares(spares)[PoolRevision(names.ROUTER, "")]
+    wanted = _shared(snapshot, roles, keys, spare_routers, router_setting(snapshot, rollout, revisions))
     wanted += [*budgets(service, roles, unavailable), *pools]
     wanted = [ownership.with_owner_and_hash(child, service) for child in wanted]
 
@@ -152,10 +156,10 @@ def frees_capacity(snapshot: Snapshot) -> bool:
 
 
 def _shared(
-    snapshot: Snapshot, roles: Sequence[Role], keys: KeyTransition, spare_routers: int
+    snapshot: Snapshot, roles: Sequence[Role], keys: KeyTransition, spare_routers: int, canary: Canary | None
 ) -> list[Object]:
     service, leaving = snapshot.service_for_pods, leaving_leaders(snapshot)
-    children = shared(service, snapshot.image, roles, keys.files, keys.other_secrets, leaving)
+    children = shared(service, snapshot.image, roles, keys.files, keys.other_secrets, leaving, canary)
     for child in children:
         if child["kind"] == "Deployment":
             child["spec"]["replicas"] += spare_routers
@@ -220,6 +224,8 @@ def _step(
     is_held = reports.pending or (reports.lacks_keys and keys.other_secrets)
     if is_held and any(rev.desired and rev.id not in targeted for rev in revisions):
         return Step({rev.id: rev.desired for rev in revisions if rev.desired or rev.id in targeted})
+    if rollout.canary:
+        return canary_step(snapshot, rollout, rollout.canary, revisions)
     return next_step(rollout.pools, revisions, settled=not snapshot.capacity_freeing)
 
 

@@ -116,7 +116,10 @@ def is_in_use(replica: Sequence[Object], snapshot: Snapshot, *, surely: bool) ->
     if not replicas.ready(replica):
         return False
     if snapshot.reports.routers:
-        return (snapshot.reports.all_use if surely else snapshot.reports.any_uses)(_leader(replica))
+        reports, pod = snapshot.reports, _leader(replica)
+        return (
+            reports.all_use(pod) and not reports.is_loading_adapters(pod) if surely else reports.any_uses(pod)
+        )
     since = condition(replicas.leaders(replica)[0], "Ready").get("lastTransitionTime")
     return not surely or snapshot.now - instant(since) >= DNS_LAG
 

@@ -26,13 +26,13 @@ def lost_replicas(snapshot: Snapshot, rollout: RolloutTarget) -> Iterator[Spare]
         return
     made = {name_of(child) for child in snapshot.children if child["kind"] == "StatefulSet"}
     for pool, found in by_replica(snapshot.pods).items():
-        if pool not in rollout.revisions:
+        if pool not in rollout.kept_up:
             continue
         others = [own for own in found if lost.isdisjoint(map(name_of, own))]
         for own in (own for own in found if not lost.isdisjoint(map(name_of, own))):
             is_whole = not any(map(is_deleting, own))
             if group := label(own[0], names.REPLICA_LABEL):
-                size = rollout.pools[pool.role].replicas
+                size = rollout.kept_up[pool].replicas
                 is_kept = group in made and is_whole and _is_worth_keeping(own, others, pool, size, snapshot)
                 yield Spare(pool, own, group in made, is_kept)
             else:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tandem.api import names
 from tandem.kube.objects import Object, is_deleting, name_of, revision_of, role_of, title
 from tandem.plan.observe import reasons
+from tandem.plan.observe.adapters import adapters_behind
 from tandem.plan.observe.diagnosis import diagnose_pod, diagnose_workload, is_over_quota
 from tandem.plan.observe.finding import Finding, Level
 from tandem.plan.observe.kv_transfer import TransferState, transfer_state
@@ -50,6 +51,7 @@ def assess_readiness(snapshot: Snapshot, plan: Plan | None, blockers: Sequence[F
         *_pod_findings(pods, pod_findings, settled),
         *_workload_findings(snapshot, capacity_freeing, _roles_with_a_successor(plan), settled),
         *(_count_findings(snapshot, plan, leaders(pods), settled) if plan else ()),
+        *(adapters_behind(snapshot, healthy) if plan else ()),
         *(transfer.unsettled if transfer else ()),
     ]
     return Readiness(
@@ -128,7 +130,12 @@ def _count_findings(
     wanted = {role: snapshot.autoscaled.get(role, target.replicas) for role, target in targets.items()}
     wanted[names.ROUTER] = snapshot.service.spec.router.replicas
     hashes = {role: target.revision for role, target in targets.items()}
-    for role in (*names.ROLES, names.ROUTER):
+    rollout = plan.rollout
+    # A canary has a finding of its own.
+    split = [
+        role for role in names.ROLES if rollout.canary and hashes.get(role) != rollout.last_good.get(role)
+    ]
+    for role in (role for role in (*names.ROLES, names.ROUTER) if role not in split):
         own = [pod for pod in pods if role_of(pod) == role]
         old = sum(role != names.ROUTER and revision_of(pod) != hashes.get(role) for pod in own)
         if old:

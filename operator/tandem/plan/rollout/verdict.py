@@ -16,6 +16,7 @@ from tandem.plan.observe.kv_transfer import broken_pair, current_pairs
 from tandem.plan.observe.nodes import disrupted_at
 from tandem.plan.observe.placement import gates, is_waiting
 from tandem.plan.observe.snapshot import Snapshot
+from tandem.plan.rollout.canary.progress import CanaryProgress, as_failed, canary_progress, no_room
 from tandem.plan.rollout.children import Plan
 from tandem.plan.rollout.count_pods import by_replica, pool_revision
 from tandem.plan.rollout.counts import RevisionCounts
@@ -82,28 +83,34 @@ def _verdict(snapshot: Snapshot, plan: Plan, readiness: Readiness) -> RolloutVer
     rollout, is_blocked = plan.rollout, readiness.is_blocked
     before = snapshot.status.rollout
     before = before if before and before.attempt == rollout.attempt else None
-    stalls = [_no_capacity(plan, plan.stall)] if plan.stall and not is_blocked else []
+    stall = None if is_blocked else plan.stall
+    stalls = [no_room(snapshot, stall) if rollout.canary else _no_capacity(plan, stall)] if stall else []
     if rollout.is_rolled_back and before and before.failure:
         return RolloutVerdict(rollout.last_good, before, [_rolled_back(plan, before.failure), *stalls])
     if rollout.last_good == rollout.spec_revisions or (not is_blocked and _has_succeeded(plan, readiness)):
         return RolloutVerdict(rollout.spec_revisions, None, stalls)
 
-    record = _next_record(snapshot, plan, readiness, before or RolloutStatus(attempt=rollout.attempt))
+    canary = canary_progress(snapshot, plan, is_blocked=is_blocked)
+    record = _next_record(snapshot, plan, readiness, before or RolloutStatus(attempt=rollout.attempt), canary)
+    waits = [] if is_blocked else [each for each in (canary.failure, canary.finding) if each]
     if snapshot.reports.pending:
-        untimed = RolloutStatus(attempt=record.attempt, most_ready=record.most_ready)
-        return RolloutVerdict(rollout.last_good, before or untimed)
+        untimed = RolloutStatus(attempt=record.attempt, most_ready=record.most_ready, canary=record.canary)
+        return RolloutVerdict(rollout.last_good, before or untimed, waits)
     overdue = _overdue(snapshot, record, readiness)
-    cause = next(_clear_failures(snapshot, plan, readiness, record), overdue)
+    cause = next(_clear_failures(snapshot, plan, readiness, record), canary.failure or overdue)
     if cause and rollout.can_roll_back and not is_blocked:
         message = replace(cause, fix="").line() if cause.fix_needs_pod else cause.line()
         failure = Failure(reason=cause.reason, message=message)
-        record = record.model_copy(update={"failure": failure})
+        record = record.model_copy(update={"failure": failure, "canary": as_failed(record.canary)})
         return RolloutVerdict(rollout.last_good, record, [_rolled_back(plan, failure)])
-    return RolloutVerdict(rollout.last_good, record, stalls, [replace(overdue, detail="")] if overdue else [])
+    notes = [replace(overdue, detail="")] if overdue else []
+    # While it starts, its pods' own findings say more.
+    first, last = (waits, notes) if canary.is_holding or canary.failure else ([], [*notes, *waits])
+    return RolloutVerdict(rollout.last_good, record, [*stalls, *first], last)
 
 
 def _next_record(
-    snapshot: Snapshot, plan: Plan, readiness: Readiness, before: RolloutStatus
+    snapshot: Snapshot, plan: Plan, readiness: Readiness, before: RolloutStatus, canary: CanaryProgress
 ) -> RolloutStatus:
     changed = _changed(plan)
     pods = [pod for rev in changed for pod in snapshot.pods_by_revision.get(rev.id, ())]
@@ -111,7 +118,9 @@ def _next_record(
     # A replica that was evicted or lost has to load again, which is no fault of its revision.
     if since and any(disrupted_at(pod, snapshot.nodes, snapshot.now) > instant(since) for pod in pods):
         most_ready, since = ready, None
-    is_timed = not readiness.is_blocked and _is_timed(snapshot, plan, pods)
+    is_timed = not (readiness.is_blocked or canary.is_holding or canary.failure) and _is_timed(
+        snapshot, plan, pods
+    )
     findings = (readiness.pod_findings.get(name_of(pod)) for pod in pods)
     is_failing = any(finding and finding.reason in _MAY_PASS for finding in findings)
     return RolloutStatus(
@@ -119,6 +128,7 @@ def _next_record(
         most_ready=max(ready, most_ready),
         last_progress_time=((ready <= most_ready and since) or snapshot.timestamp) if is_timed else None,
         failing_since=(before.failing_since or snapshot.timestamp) if is_failing else None,
+        canary=canary.record,
     )
 
 
@@ -128,7 +138,7 @@ def _changed(plan: Plan) -> list[RevisionCounts]:
 
 def _has_succeeded(plan: Plan, readiness: Readiness) -> bool:
     targets = plan.rollout.pools
-    if plan.old:
+    if plan.old or plan.rollout.canary:
         return False
     if not targets["decode"].replicas:  # nothing has been tried, so what is known to be good is kept
         return not plan.rollout.last_good

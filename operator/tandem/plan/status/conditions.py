@@ -1,4 +1,4 @@
-"""The conditions in a service's status. docs/status.md says what each means."""
+"""The conditions in a service's status. docs/reference/status.md says what each means."""
 
 from collections.abc import Iterator, Sequence
 from typing import Final
@@ -20,6 +20,7 @@ from tandem.render.shared import scale_to_zero_roles
 from tandem.state import decode_can_serve
 
 MOST_LINES: Final = 8
+_HOLDS: Final = (reasons.AWAITING_PROMOTION, reasons.TOO_LITTLE_TRAFFIC)  # the operator has nothing to do
 
 
 def conditions(snapshot: Snapshot, readiness: Readiness, findings: Sequence[Finding]) -> Iterator[Condition]:
@@ -52,7 +53,7 @@ def conditions(snapshot: Snapshot, readiness: Readiness, findings: Sequence[Find
         yield condition(ConditionType.READY, "False", findings)
         if stuck:
             yield condition(ConditionType.STALLED, "True", stuck)
-        elif not any(finding.reason == reasons.PAUSED for finding in findings):
+        elif findings[0].reason not in _HOLDS and not any(each.reason == reasons.PAUSED for each in findings):
             yield condition(ConditionType.RECONCILING, "True", findings)
 
     if transfer := readiness.transfer:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tandem.api import names
-from tandem.api.status import ConditionType, Status
+from tandem.api.status import CanaryPhase, ConditionType, Status
 from tandem.kube.objects import Object, title
 from tandem.plan.observe import reasons
 from tandem.plan.observe.finding import Finding, Level
@@ -29,6 +29,8 @@ def status_events(before: Status, after: Status, shown: Sequence[Finding]) -> It
             yield Event("Normal", reasons.NEW_REVISION, message)
         if None not in (old.desired, new.desired) and old.desired != new.desired:
             yield Event("Normal", reasons.SCALED, f"{role}: from {old.desired} to {new.desired} replicas")
+    if (promotion := _promotion(after)) and promotion != _promotion(before):
+        yield Event("Normal", reasons.PROMOTED, f"the canary is promoted: {promotion}")
     earlier = before.lines
     for finding in shown:
         if finding.level != Level.PROGRESS and (line := finding.line(earlier)) not in earlier:
@@ -39,3 +41,8 @@ def status_events(before: Status, after: Status, shown: Sequence[Finding]) -> It
     ):
         if after.condition(kind).is_true and not before.condition(kind).is_true:
             yield Event("Normal", reason, after.condition(kind).message or "")
+
+
+def _promotion(status: Status) -> str | None:
+    canary = status.rollout.canary if status.rollout else None
+    return canary.message if canary and canary.phase == CanaryPhase.PROMOTED else None

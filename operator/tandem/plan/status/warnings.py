@@ -9,6 +9,7 @@ from tandem.api.service import Service
 from tandem.api.status import Restart, Status
 from tandem.kube.objects import Object, name_of, role_of, status_of
 from tandem.plan.observe import reasons
+from tandem.plan.observe.adapters import adapter_failures
 from tandem.plan.observe.crashes import past_exits
 from tandem.plan.observe.diagnosis import containers
 from tandem.plan.observe.finding import Finding, Level
@@ -41,6 +42,7 @@ def service_warnings(snapshot: Snapshot, plan: Plan | None, readiness: Readiness
             yield Finding(Level.TROUBLE, reasons.OUTDATED_SPEC, str(fault), fix=fix)
         yield from spec_warnings(service, snapshot.warnings, plan.frozen if plan else {}, snapshot.image)
         yield from feature_warnings(service, readiness.pods, snapshot.reports)
+        yield from adapter_failures(snapshot, readiness.healthy)
         yield from snapshot.missed_targets
         yield from api_key_warnings(service, plan.keys) if plan else ()
         yield from route_warnings(snapshot.children)

@@ -2,12 +2,12 @@
 
 import asyncio
 import time
-from hashlib import blake2s
 from typing import Any, Final
 from urllib.parse import unquote
 
 import msgspec
 
+from tandem.proxy.digests import blake2s
 from tandem.proxy.endpoint.services import Service, Services
 from tandem.proxy.relay.errors import HttpError
 from tandem.proxy.relay.exchange import Exchange

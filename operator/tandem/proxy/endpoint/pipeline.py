@@ -12,12 +12,12 @@ from time import monotonic
 from typing import Final
 from urllib.parse import parse_qs
 
-from tandem.engines import routes, wire
+from tandem.engines import routes
 from tandem.engines.route import Route
 from tandem.proxy import cors, header_names, model_names
 from tandem.proxy.endpoint.model_list import ModelList, unknown_model
 from tandem.proxy.endpoint.services import Service, Services
-from tandem.proxy.pipeline import Pipeline
+from tandem.proxy.pipeline import ClientPipeline
 from tandem.proxy.relay.client import Call
 from tandem.proxy.relay.errors import REFUSAL_HEADER, HttpError, UpstreamError
 from tandem.proxy.relay.exchange import Exchange
@@ -32,18 +32,11 @@ _CONNECT_AGAIN: Final = 0.1
 _MOST_ASKED: Final = 16  # services at once, for a stored response
 
 
-class EndpointPipeline(Pipeline):
+class EndpointPipeline(ClientPipeline):
     def __init__(self, runtime: Runtime, services: Services, is_ready: Callable[[], bool]) -> None:
-        super().__init__(runtime, wire.load_all(), is_ready)
-        self.patterns.append(routes.ONE_MODEL)
+        super().__init__(runtime, is_ready)
         self._services, self._models = services, ModelList(services)
         self.inflight = 0
-
-    def accept(self, exchange: Exchange) -> None:
-        if cors.prepare(exchange, self.runtime.settings.cors_origins):
-            exchange.context = self.begin(exchange, cors.PREFLIGHT)
-        else:
-            super().accept(exchange)
 
     def begin(self, exchange: Exchange, route: Route) -> Request:
         return Request(exchange.id, route, exchange.path, exchange.headers, exchange.arrived)

@@ -40,6 +40,10 @@ class Rewriter(ABC):
     def rewrite(self, piece: bytes, *, is_last: bool) -> bytes:
         """May hold some back until the next piece."""
 
+    def survives_break(self) -> bool:
+        """Whether the answer could go on in another call, were this one aborted."""
+        return False
+
 
 class ConnectionPool:
     def __init__(self, host: str, port: int, idle_seconds: float) -> None:
@@ -181,6 +185,10 @@ class Call:
                 raise UpstreamError(Cause.CLOSED, f"the answer exceeds {_WHOLE_BYTES} bytes")
         self.body = b"".join([*pieces, self.body])
         return self.body
+
+    def rewrite_with(self, rewriter: Rewriter) -> None:
+        """What has come, and all that follows."""
+        self.body, self.rewriter = rewriter.rewrite(self.body, is_last=self.complete), rewriter
 
     def deliver(self, sink: Exchange) -> bool:
         """Pass the answer on if it is whole. If not, it is for `pipe`."""

@@ -43,6 +43,7 @@ class Router(EntryPoint):
             keys=self.runtime.keys.count(self.runtime.settings.tenants),
             dns_error=backend.members.dns_error,
             traffic=backend.traffic.report() if backend.traffic else None,
+            canary=self._pipeline.canary.report(),
         )
 
     def background_loops(self) -> list[Coroutine[Any, Any, None]]:

@@ -11,12 +11,12 @@ from tandem.proxy.relay.errors import Cause, UpstreamError
 from tandem.proxy.router import resume_rules, retry
 from tandem.proxy.router.backlog import Backlog
 from tandem.proxy.router.ejection import Ejector
-from tandem.proxy.router.journal import Journal
 from tandem.proxy.router.queue import WaitQueue
 from tandem.proxy.router.scheduler import History, Snapshot
 from tandem.proxy.router.summaries import unseal
 from tandem.proxy.router.table import Table
 from tandem.proxy.router.traffic import TrafficMeter
+from tandem.proxy.router.views import Views
 from tandem.proxy.runtime import Runtime
 from tandem.state import MemberState
 
@@ -37,7 +37,7 @@ class Backend:
         self.inflight = self.requests = 0
         self._budgeted_requests = 0
         self._table: Table | None = None
-        self._snapshot: Snapshot | None = None
+        self._views: Views | None = None
         self._decode, self._prefill = History(), History()
         self.traffic: TrafficMeter | None = None  # only where there are latency targets
         self._follow_targets()
@@ -58,14 +58,18 @@ class Backend:
         """Usable or not."""
         return [member for member in self.members.by_address.values() if member.state.role == "decode"]
 
-    def snapshot(self) -> Snapshot:
+    def views(self) -> Views:
         """Good until the caller's next `await`."""
-        last, table, settings = self._snapshot, self.table, self._runtime.settings
-        if last is None or last.table is not table or last.settings is not settings:
-            self._snapshot = last = Snapshot(table, self._decode, self._prefill, settings)
+        last, table, settings = self._views, self.table, self._runtime.settings
+        if last is None or last.whole.table is not table or last.whole.settings is not settings:
+            whole = Snapshot(table, self._decode, self._prefill, settings)
+            self._views = last = Views(whole, self.members.by_address.values())
             self._follow_reports()
-        last.now = monotonic()
         return last
+
+    def note_missing(self, pod: Pod, adapter: str) -> None:
+        pod.missing_adapters.add(adapter)
+        self._changed()
 
     def tick(self) -> None:
         self.retry_budget.earn(self.requests - self._budgeted_requests, TICK)
@@ -102,7 +106,7 @@ class Backend:
             return
         name, now = member.state.pod or member.address, monotonic()
         for call in list(member.pool.calls):
-            if not isinstance(call.rewriter, Journal) or call.rewriter.obstacle:
+            if not (call.rewriter and call.rewriter.survives_break()):
                 continue
             if not member.hung:
                 call.abort(UpstreamError(Cause.LEAVING, f"the node of {name} is going"))

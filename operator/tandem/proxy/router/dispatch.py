@@ -10,10 +10,10 @@ from typing import Final
 from tandem.proxy.pod import Pod
 from tandem.proxy.relay.errors import REFUSAL_HEADER, RETRY_HEADER, HttpError, UpstreamError
 from tandem.proxy.relay.headers import Headers
-from tandem.proxy.router import retry, scheduler
+from tandem.proxy.router import adapters, retry, scheduler
 from tandem.proxy.router.backend import Backend
 from tandem.proxy.router.request import RouterRequest
-from tandem.proxy.router.scheduler import Decision
+from tandem.proxy.router.scheduler import Decision, Snapshot
 from tandem.proxy.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -53,14 +53,22 @@ class Dispatcher:
         settings, needs_any = self._runtime.settings, not (request.excluded or request.holder)
         seconds = max(_HOLD_SECONDS, settings.wake_timeout if needs_any else 0.0)
         limit = settings.max_held - self._backlog.length
-        await self._backend.queue.wait(lambda: self._has_pod_for(request), seconds, limit)
+        backend = self._backend
+        if not adapters.is_absent(request, backend):
+            await backend.queue.wait(
+                lambda: self._has_pod_for(request) or adapters.is_absent(request, backend), seconds, limit
+            )
+        if adapters.is_absent(request, backend):
+            raise HttpError(404, "model_not_found", "No engine has this adapter; `tandem status` says why.")
         if not self._has_pod_for(request):
-            who = "The engine that holds this response is not" if request.holder else "No engine is"
+            who = "No engine with this adapter is" if request.adapter else "No engine is"
+            who = "The engine that holds this response is not" if request.holder else who
             raise HttpError(503, "no_engine", f"{who} ready; `tandem status` says why.")
         request.was_held = needs_any
 
     def choose(self, request: RouterRequest) -> Decision | None:
-        snapshot, prompt = self._backend.snapshot(), request.prompt
+        snapshot, prompt = self.view(request), request.prompt
+        snapshot.now = monotonic()
         excluded = self._avoided(request) if request.holder or request.suspicion else request.excluded
         decision = scheduler.schedule(snapshot, prompt, excluded, skip_prefill=request.skip_prefill)
         if decision:
@@ -74,21 +82,24 @@ class Dispatcher:
                 self._ejector.sent(decision.decode, request.suspicion, monotonic())
         return decision
 
+    def view(self, request: RouterRequest) -> Snapshot:
+        return self._backend.views().best(request.side, request.adapter)
+
     def _avoided(self, request: RouterRequest) -> list[Pod]:
         """A request's one retry should not go to a second pod that fails everything."""
-        pods, failing = self._backend.table.decode.pods, self._ejector.failing()
+        pods, failing = self.view(request).table.decode.pods, self._ejector.failing()
         allowed = [pod for pod in pods if _may_go_to(request, pod)]
         wanted = {pod for pod in allowed if pod not in failing} or set(allowed)
         return [pod for pod in pods if pod not in wanted]
 
     def _has_pod_for(self, request: RouterRequest) -> bool:
-        return any(_may_go_to(request, pod) for pod in self._backend.table.decode.pods)
+        return any(_may_go_to(request, pod) for pod in self.view(request).table.decode.pods)
 
     # Record.
 
     def accepted(self, request: RouterRequest, decision: Decision) -> None:
         if prompt := request.prompt:
-            scheduler.record_prompt(self._backend.snapshot(), prompt, decision)
+            scheduler.record_prompt(self._backend.views().whole, prompt, decision)
             self._queried[()] += prompt.tokens
             self._hit[()] += decision.cached_tokens
         if request.route.computes and not self._ejector.is_idle:
@@ -111,6 +122,9 @@ class Dispatcher:
     def retry_after_answer(self, request: RouterRequest, status: int, headers: Headers) -> bool:
         attempt, refusal, now = request.attempts[-1], headers.get(REFUSAL_HEADER), monotonic()
         reason = retry.reason_for_answer(status, refusal, headers.get(RETRY_HEADER), attempt.state)
+        if status == 404 and not refusal and adapters.was_sent_blindly(request):
+            self._backend.note_missing(attempt.member, request.adapter)
+            reason = retry.NO_ADAPTER
         if reason == retry.FULL and request.was_held and _takes_turns(request):
             request.attempts.pop()
             self._backlog.saw_full_pod()

@@ -8,7 +8,7 @@ from tandem.proxy import header_names
 from tandem.proxy.members import Member
 from tandem.proxy.relay.client import Body, Call
 from tandem.proxy.request import Attempt, read_json
-from tandem.proxy.router import aliases, usage_stream
+from tandem.proxy.router import adapters, aliases, usage_stream
 from tandem.proxy.router.request import RouterRequest
 from tandem.proxy.router.scheduler import Decision
 from tandem.proxy.runtime import Runtime
@@ -22,7 +22,9 @@ def call_for(runtime: Runtime, request: RouterRequest, decision: Decision) -> Ca
     member = decision.decode
     assert isinstance(member, Member)
     request.attempts.append(Attempt(member, monotonic()))
-    if request.model:
+    if request.adapter:
+        adapters.ask_for_version(request, member)
+    elif request.model:
         aliases.rename(request, member.state.model or runtime.settings.model)
     if request.may_lack_usage and member.state.engine in _TELL_IF_ASKED:
         _ask_for_usage(request, runtime.settings.max_request_size)

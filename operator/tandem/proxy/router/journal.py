@@ -64,6 +64,9 @@ class Journal(Rewriter):
         self._partial = bytearray(whole.pop())
         return b"".join([self._take(frame) for frame in whole])
 
+    def survives_break(self) -> bool:
+        return not self.obstacle
+
     def give_up(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
         self.notes = bytearray()

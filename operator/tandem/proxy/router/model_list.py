@@ -1,6 +1,7 @@
 """`GET /v1/models` and `/v1/models/NAME`. They never wait for a pod, and never count as demand for one."""
 
 import random
+import re
 import time
 from typing import Any, Final
 from urllib.parse import unquote
@@ -12,12 +13,15 @@ from tandem.proxy.relay.exchange import Exchange
 from tandem.proxy.request import Request
 from tandem.proxy.router import lookup
 from tandem.proxy.router.backend import Backend
+from tandem.proxy.router.views import EITHER
 from tandem.proxy.runtime import Runtime
+from tandem.state import VERSION_SUFFIX
 
 Json = dict[str, Any]
 
 _PATH: Final = b"/v1/models"
 _MOST_TRIES: Final = 2
+_VERSION: Final = re.compile(VERSION_SUFFIX)
 
 
 class _Cards(msgspec.Struct):
@@ -34,7 +38,7 @@ class ModelList:
         listing = await self._from_engine(request) or self._from_settings() or self._last
         if listing is None:
             raise HttpError(503, "no_engine", "No engine has listed its models; `tandem status` says why.")
-        cards = self._with_aliases(listing["data"])
+        cards = self._with_aliases(self._with_adapters(listing["data"]))
         if request.path == _PATH:
             exchange.respond(200, msgspec.json.encode(listing | {"data": cards}))
             return
@@ -62,6 +66,19 @@ class ModelList:
         card = {"object": "model", "created": self._started, "owned_by": "tandem"}
         cards = [{"id": name} | card for name in (settings.model, *settings.adapters)]
         return {"object": "list", "data": cards} if settings.model else None
+
+    def _with_adapters(self, cards: list[Json]) -> list[Json]:
+        """Those that can be served now, whichever engine was asked."""
+        views = self._backend.views()
+        pods = views.whole.table.decode.pods
+        if not (cards and pods and any(pod.state.adapters is not None for pod in pods)):
+            return cards
+        served = {each.name for pod in pods for each in pod.state.adapters or ()}
+        served = {name for name in served if views.only(EITHER, name).table.decode.pods}
+        own = [card for card in cards if not (card.get("parent") and _VERSION.search(str(card.get("id"))))]
+        base = {key: cards[0][key] for key in ("object", "created", "owned_by") if key in cards[0]}
+        unlisted = sorted(served.difference(card.get("id") for card in own))
+        return [*own, *({"id": name} | base | {"parent": cards[0].get("id")} for name in unlisted)]
 
     def _with_aliases(self, cards: list[Json]) -> list[Json]:
         settings, listed = self._runtime.settings, [card.get("id") for card in cards]

@@ -9,23 +9,25 @@ from tandem.proxy.prompt.hints import without_hints
 from tandem.proxy.prompt.tokens import answer_limit, estimate_tokens
 from tandem.proxy.relay.headers import crossing
 from tandem.proxy.request import read_json
-from tandem.proxy.router import aliases, stored_responses, summaries
+from tandem.proxy.router import adapters, aliases, stored_responses, summaries
 from tandem.proxy.router.request import RouterRequest
 from tandem.proxy.runtime import Runtime
 
 
-def parse(request: RouterRequest, runtime: Runtime) -> None:
+def parse(request: RouterRequest, runtime: Runtime, known_adapters: frozenset[str]) -> None:
     route, passed = request.route, crossing(request.headers, header_names.NOT_FORWARDED)
     request.forwarded = b"%bx-request-id: %b\r\n" % (passed, request.id)
     if runtime.settings.aliases:
         aliases.resolve(request, runtime.settings)
     if route.prompted:
-        _parse_prompt(request, runtime)
+        _parse_prompt(request, runtime, known_adapters)
     elif request.is_form:
         stream = form.short_fields(request.headers, request.body).get(b"stream")
         request.asks_for_stream = stream is not None and request.body[stream].lower() == b"true"
     elif route is routes.RETRIEVE_RESPONSE or route is routes.CANCEL_RESPONSE:
         request.response_id = request.path.split(b"/")[3]
+    if known_adapters and not route.prompted:
+        request.adapter = adapters.named_by(model_names.model_of(request), known_adapters)
     if route.computes and not request.prompt_tokens and not request.is_form:
         request.prompt_tokens = estimate_tokens(request.body, len(request.body))
     # Sidecars check this too, but one of an earlier release does not.
@@ -33,7 +35,7 @@ def parse(request: RouterRequest, runtime: Runtime) -> None:
         response_owner.check(response_id, request.tenant)
 
 
-def _parse_prompt(request: RouterRequest, runtime: Runtime) -> None:
+def _parse_prompt(request: RouterRequest, runtime: Runtime, known_adapters: frozenset[str]) -> None:
     body = without_hints(request.body) if request.route.has_hints else request.body
     fields = read_json(read_fields, body)
     request.asks_for_stream = fields.stream == TRUE
@@ -42,8 +44,8 @@ def _parse_prompt(request: RouterRequest, runtime: Runtime) -> None:
     if settings.tenants:
         limits = [fields.max_completion_tokens, fields.max_tokens, fields.max_output_tokens]
         request.answer_limit = answer_limit(limits)
-    if settings.adapters and (name := model_names.name_in(fields.model)) in settings.adapters:
-        request.adapter = name
+    if known_adapters:
+        request.adapter = adapters.named_by(model_names.name_in(fields.model), known_adapters)
     previous = fields.previous_response_id
     if previous and (found := stored_responses.IN_REQUEST.fullmatch(memoryview(previous))):
         request.response_id = bytes(found[1])

@@ -1,27 +1,29 @@
 """A request's stages in the router.
 
-    parse -> limit -> find its stored response -> schedule -> send -> record -> deliver -> resume -> count
-                                                     ^         |
-                                                     +- retry -+
+    parse -> limit -> choose a side -> schedule -> send -> record -> deliver -> resume -> count
+                                          ^         |
+                                          +- retry -+
 
-With no pod to choose, `schedule` waits. Once the client has had a token there is no retry, and a stream
-that breaks is resumed. Preflights and the list of models are answered by the router itself.
+Only a canary has sides, and a request for a stored response goes to the pod that holds it instead.
+With no pod to choose, `schedule` waits. Once the client has had a token there is no retry, and a stream that
+breaks is resumed. Preflights and the list of models are answered by the router itself.
 """
 
 from collections.abc import Callable
 from time import monotonic
 
-from tandem.engines import routes, wire
+from tandem.engines import routes
 from tandem.engines.route import Route
 from tandem.proxy import cors, header_names, prefiller
 from tandem.proxy.logs import AccessLine
-from tandem.proxy.pipeline import Pipeline
+from tandem.proxy.pipeline import ClientPipeline
 from tandem.proxy.relay.client import Call, Rewriter
 from tandem.proxy.relay.errors import NO_RETRY, RETRY_HEADER, HttpError, UpstreamError
 from tandem.proxy.relay.exchange import Exchange
 from tandem.proxy.request import Request
-from tandem.proxy.router import accounting, forward, model_list
+from tandem.proxy.router import accounting, adapters, forward, model_list
 from tandem.proxy.router.backend import Backend
+from tandem.proxy.router.canary import CanarySplit
 from tandem.proxy.router.dispatch import Dispatcher
 from tandem.proxy.router.limits import RATE_LIMITED, Limiter
 from tandem.proxy.router.parse import parse
@@ -31,14 +33,14 @@ from tandem.proxy.router.scheduler import Decision
 from tandem.proxy.router.stored_responses import StoredResponses
 from tandem.proxy.router.tracing import Tracer
 from tandem.proxy.router.usage_stream import UsageEvents, UsageTail
+from tandem.proxy.router.views import STABLE
 from tandem.proxy.runtime import Runtime
 from tandem.proxy.stream import TokenStream, pass_on
 
 
-class RouterPipeline(Pipeline):
+class RouterPipeline(ClientPipeline):
     def __init__(self, runtime: Runtime, backend: Backend, is_ready: Callable[[], bool]) -> None:
-        super().__init__(runtime, wire.load_all(), is_ready)  # a sidecar refuses what its own engine lacks
-        self.patterns.append(routes.ONE_MODEL)
+        super().__init__(runtime, is_ready)
         self._backend = backend
         self._dispatcher = Dispatcher(runtime, backend)
         self._resumer = Resumer(runtime, backend, self._dispatcher)
@@ -47,12 +49,7 @@ class RouterPipeline(Pipeline):
         self._accounting = accounting.Accounting(runtime)
         self.limiter = Limiter(runtime, backend.members, runtime.name.decode())
         self.tracer = Tracer(runtime)
-
-    def accept(self, exchange: Exchange) -> None:
-        if cors.prepare(exchange, self.runtime.settings.cors_origins):
-            exchange.context = self.begin(exchange, cors.PREFLIGHT)
-        else:
-            super().accept(exchange)
+        self.canary = CanarySplit(runtime, backend)
 
     def begin(self, exchange: Exchange, route: Route) -> Request:
         return RouterRequest(exchange, route)
@@ -65,7 +62,7 @@ class RouterPipeline(Pipeline):
         backend, dispatcher = self._backend, self._dispatcher
         if self.tracer.spans:
             self.tracer.spans.begin(request)
-        parse(request, self.runtime)
+        parse(request, self.runtime, backend.views().adapters)
         if self.runtime.settings.tenants and request.route.computes:
             tenant = self.runtime.tenant(request.tenant)
             if tenant.max_requests or tenant.tokens_per_minute:
@@ -79,6 +76,8 @@ class RouterPipeline(Pipeline):
         try:
             if request.response_id:
                 request.holder = await self._responses.find_holder(request)
+            if (canary := self.runtime.settings.canary) and request.holder is None:
+                self.canary.assign(request, canary)
             while True:
                 decision = dispatcher.schedule(request) or await dispatcher.wait_and_schedule(request)
                 broken = None
@@ -109,6 +108,9 @@ class RouterPipeline(Pipeline):
 
     def end(self, request: RouterRequest, status: int, seconds: float, line: AccessLine) -> None:
         self._accounting.end(request, status, line)
+        if request.given_side:
+            self.canary.end(request, status, seconds)
+            line.side = STABLE if request.canary_status else request.given_side
         if request.spending:
             request.end_spending(monotonic(), has_cost=line.prompt_tokens is not None)
         is_demand = request.route.computes and line.error != RATE_LIMITED
@@ -123,7 +125,7 @@ class RouterPipeline(Pipeline):
             reader: Rewriter = (
                 UsageEvents(usage, hides=request.hides_usage) if call.streaming else UsageTail(usage)
             )
-            call.body, call.rewriter = reader.rewrite(call.body, is_last=call.complete), reader
+            call.rewrite_with(adapters.hiding_version(request, reader))
         await pass_on(call, exchange, TokenStream(request, self.runtime.metrics))
 
     async def _check_prefiller(self, named: bytes) -> None:
@@ -139,12 +141,14 @@ class RouterPipeline(Pipeline):
         try:
             await call.answer()
         except UpstreamError as error:
-            if self._dispatcher.retry_after_error(request, error):
+            retries = self._dispatcher.retry_after_error(request, error)
+            if self.canary.falls_back(request, 502) or retries:
                 return False
             raise HttpError(502, "member_failed", f"No engine answered: {error}.") from None
-        return call.status < 400 or not self._dispatcher.retry_after_answer(
-            request, call.status, call.headers
-        )
+        if call.status < 400:
+            return True
+        retries = self._dispatcher.retry_after_answer(request, call.status, call.headers)
+        return not (self.canary.falls_back(request, call.status) or retries)
 
     def _record(self, request: RouterRequest, decision: Decision, call: Call) -> None:
         """Learns from the answer, and sets its headers."""
@@ -157,5 +161,7 @@ class RouterPipeline(Pipeline):
                 self._responses.remember(call.body, request.attempts[-1].state.boot)
         elif self._dispatcher.may_be_poison(request):
             call.headers[RETRY_HEADER] = b"false"
+        if request.adapter_version and call.complete and not call.streaming:
+            call.body = adapters.without_version(request, call.body)
         if self.runtime.settings.cors_origins:
             cors.drop_engine_headers(call.headers)

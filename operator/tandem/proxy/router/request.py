@@ -14,13 +14,18 @@ class RouterRequest(Request):
         super().__init__(exchange.id, route, exchange.path, exchange.headers, exchange.arrived)
         # From parsing.
         self.prompt: Prompt | None = None
-        self.model = ""  # the name in the body, if the service has aliases and this is its own model
+        self.model = ""  # the name in the body, where the router may have to change it
         self.adapter = ""  # the one that it names, if the service has it
+        self.adapter_version = ""  # the one that its body names now
         self.answer_limit = 0  # tokens. It is read only where there are tenants
         self.may_lack_usage = False  # it asks for a stream that tells its usage only if asked
         self.has_stream_options = False
         self.hides_usage = False  # we have asked for it, and the client did not
         self.response_id = b""  # of the stored response that it needs
+        # From a canary.
+        self.side = ""  # see views.py
+        self.given_side = ""  # the one that it counts for, if both could have had it
+        self.canary_status = 0  # with which the canary failed it, before it went to the stable side
         # From scheduling and retries.
         self.holder: Pod | None = None  # the one decode pod that can serve it
         self.excluded: list[Pod] = []  # the decode pods that it is not sent to again

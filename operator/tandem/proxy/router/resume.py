@@ -16,7 +16,7 @@ from tandem.proxy.frames import Break
 from tandem.proxy.relay.client import Call
 from tandem.proxy.relay.errors import REFUSAL_HEADER, RETRY_HEADER, Cause, HttpError, UpstreamError, quote
 from tandem.proxy.relay.exchange import Exchange
-from tandem.proxy.router import forward, resume_rules, retry
+from tandem.proxy.router import adapters, forward, resume_rules, retry, views
 from tandem.proxy.router.backend import Backend
 from tandem.proxy.router.dispatch import Dispatcher
 from tandem.proxy.router.journal import Journal, JournalMemory, known_cause
@@ -63,7 +63,7 @@ class Resumer:
             exchange.tap = TokenStream(request, self._runtime.metrics)
         journal.begin()
         del call.headers[header_names.RECORD]
-        call.body, call.rewriter = journal.rewrite(call.body, is_last=call.complete), journal
+        call.rewrite_with(adapters.hiding_version(request, journal))
         cause, why = Break.POD_LOST, " before its last event"
         try:
             await call.pipe(exchange)
@@ -79,6 +79,7 @@ class Resumer:
     async def resume(self, request: RouterRequest, exchange: Exchange, broken: BrokenStream) -> None:
         journal, last = request.journal, broken
         assert journal
+        request.side = views.EITHER  # any pod with the same weights will do
         self._note_failure(request, journal, last, last.cause)
         while decision := await self._wait_for_pod(request, journal, last):
             try:
@@ -109,13 +110,18 @@ class Resumer:
     ) -> Decision | None:
         backend = self._backend
         while not journal.obstacle:
-            usable = backend.table.decode.pods
+            usable = self._dispatcher.view(request).table.decode.pods
             able = resume_rules.able(usable, journal.kv_key, broken.shunned, monotonic())
+            if request.adapter:
+                able = [pod for pod in able if pod.has(request.adapter, request.adapter_version)]
             request.excluded, request.skip_prefill = [pod for pod in usable if pod not in able], True
             waited = monotonic() - broken.began
             if able and waited < resume_rules.WAIT_SECONDS and (decision := self._dispatcher.choose(request)):
                 return decision
-            if obstacle := resume_rules.obstacle_to_waiting(backend.decode_members(), journal.kv_key, waited):
+            pods = backend.decode_members()
+            if resume_rules.has_lost_adapter(pods, request.adapter, request.adapter_version):
+                journal.give_up(Obstacle.OTHER_WEIGHTS)
+            elif obstacle := resume_rules.obstacle_to_waiting(pods, journal.kv_key, waited):
                 journal.give_up(obstacle)
             else:
                 await self._wait_for_change()

@@ -1,6 +1,6 @@
 """Which pods may continue a stream, and whether one is worth waiting for. No I/O."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Final
 
 from tandem.engines.resuming import Obstacle
@@ -22,6 +22,14 @@ def able(usable: Iterable[Pod], kv_key: str, shunned: Mapping[str, float], now: 
     return [
         pod for pod in usable if has_same_weights(pod, kv_key) and shunned.get(pod.state.boot, 0.0) <= now
     ]
+
+
+def has_lost_adapter(decodes: Sequence[Pod], adapter: str, version: str) -> bool:
+    """Whether no pod has the version that a stream began with, or is loading it."""
+    if not (adapter and any(pod.usable for pod in decodes)):
+        return False
+    listed = [(each.name, each.version) for pod in decodes for each in pod.state.adapters or ()]
+    return (adapter, version) not in listed and all(pod.state.adapters is not None for pod in decodes)
 
 
 def obstacle_to_waiting(decodes: Iterable[Pod], kv_key: str, waited: float) -> str:

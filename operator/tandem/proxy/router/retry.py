@@ -14,11 +14,12 @@ FULL = "full"
 CLOSED = "closed"  # the member's sidecar went away with it
 ENGINE_FAULT = "engine_fault"  # an engine stalled, died or failed with it
 NO_ROUTE = "no_route"  # its sidecar is of a release that lacks the route
+NO_ADAPTER = "no_adapter"  # its sidecar lists no adapters, and its engine lacks this one
 
 # The member is out until its next `/state`, and may then get the request again.
 SUSPENDS: Final = (UNAVAILABLE, CLOSED)
 # The member does not get this request again.
-EXCLUDES: Final = (FULL, ENGINE_FAULT, NO_ROUTE)
+EXCLUDES: Final = (FULL, ENGINE_FAULT, NO_ROUTE, NO_ADAPTER)
 # An engine may have worked on the request, and the request may be what made it fail.
 REPEATS_WORK: Final = (CLOSED, ENGINE_FAULT)
 # Later attempts name no prefill, if decode can do without.
@@ -78,7 +79,7 @@ class Budget:
 
     def allows(self, reasons: list[str]) -> bool:
         """`reasons` has one entry for each failed attempt of a request. Spends the credit that it grants."""
-        if len(reasons) >= MOST_ATTEMPTS:
+        if len(reasons) - reasons.count(NO_ADAPTER) >= MOST_ATTEMPTS:  # those cost nothing, and end
             return False
         if reasons[-1] in REPEATS_WORK:
             # The request itself may be what stalls engines, so after one it gets to meet only one more.

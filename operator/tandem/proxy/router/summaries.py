@@ -6,8 +6,9 @@ plain one, and then the plain one XORed with a keyed hash of that first part.
 
 from binascii import hexlify
 from collections.abc import Sequence
-from hashlib import blake2s
 from typing import Final
+
+from tandem.proxy.digests import blake2s
 
 _TAG_BYTES: Final = 8
 _PLAIN_BYTES: Final = 32

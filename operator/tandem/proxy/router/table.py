@@ -1,6 +1,7 @@
 """The scheduler's filter: which pods can be sent a request at all. No I/O.
 
-It depends on no request, so it is worked out once for each change among the pods.
+Of a request it depends only on its side of a canary and its adapter. So it is worked out once for each of
+those, and again after a change among the pods.
 """
 
 from collections.abc import Iterable, Sequence
@@ -25,9 +26,9 @@ class Candidates:
 
 
 class Table:
-    def __init__(self, pods: Iterable[Pod]) -> None:
-        everyone = sorted(pods, key=lambda pod: pod.address)
-        usable = [pod for pod in everyone if pod.usable]
+    def __init__(self, pods: Iterable[Pod], left_out: Sequence[Pod] = (), adapter: str = "") -> None:
+        everyone, self._adapter = sorted(pods, key=lambda pod: pod.address), adapter
+        usable = [pod for pod in everyone if pod.usable and pod not in left_out]
         proven = {
             pair.boot
             for pod in everyone
@@ -58,6 +59,9 @@ class Table:
             pairs, kv_key = decode.state.pairs, decode.state.kv_key
             unfit = {pair.boot for pair in pairs if pair.verdict != Verdict.PROVEN}
             peers = self.prefill if len(unfit) < len(pairs) else []
+            if self._adapter:
+                version = decode.version_of(self._adapter)
+                peers = [pod for pod in peers if pod.has(self._adapter, version)]
             self._for_decode[decode] = Candidates(
                 [pod for pod in peers if pod.state.kv_key == kv_key and pod.state.boot not in unfit]
             )

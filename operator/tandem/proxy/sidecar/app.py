@@ -17,6 +17,7 @@ from tandem.proxy.members import Members
 from tandem.proxy.relay.errors import HttpError
 from tandem.proxy.relay.exchange import Exchange
 from tandem.proxy.runtime import Options, Runtime
+from tandem.proxy.sidecar.adapter_loader import AdapterLoader
 from tandem.proxy.sidecar.admission import Admission
 from tandem.proxy.sidecar.drain import BEGINS_WITHIN, Drain
 from tandem.proxy.sidecar.engine_client import EngineClient
@@ -28,7 +29,7 @@ from tandem.proxy.sidecar.multinode.leader import Leader
 from tandem.proxy.sidecar.options import GroupOptions, PodOptions
 from tandem.proxy.sidecar.pipeline import SidecarPipeline
 from tandem.proxy.sidecar.slots import Slots
-from tandem.state import Capability, MemberState, Phase
+from tandem.state import AdapterState, Capability, MemberState, Phase
 
 _POLLS_PER_SECOND: Final = 12
 _EXIT_WITHIN: Final = 5.0
@@ -46,6 +47,10 @@ class Sidecar(Proxy):
             Slots(protocol, engine.pool, admission.slots) if isinstance(protocol, SlotFiles) else None
         )
         self._monitor = EngineMonitor(runtime, pod, engine, slots)
+        api = engine.wire.adapters
+        self._loader = AdapterLoader(runtime, engine, api) if api else None
+        optional = ((Capability.RESUME, engine.wire.resume), (Capability.LIVE_ADAPTERS, api))
+        self._capabilities = (*Capability.ALL, *[name for name, is_there in optional if is_there])
         # A revision from before the service had a prefill pool can share its KV key, but has no connector.
         is_paired = pod.role == "decode" and protocol and (options.prefill_service or not pod.revision)
         peers = options.members if is_paired else ()
@@ -108,7 +113,7 @@ class Sidecar(Proxy):
             progress=sample.mean_progress,
             slots=admission.slots,
             prefixes=tuple(admission.prefixes),
-            capabilities=(*Capability.ALL, Capability.RESUME) if self.engine.wire.resume else Capability.ALL,
+            capabilities=self._capabilities,
             model=pod.model,
             prompts=admission.prompts.report(runtime.clock.now()),
             timings=admission.timer.report(
@@ -117,11 +122,22 @@ class Sidecar(Proxy):
             cache_tokens=sample.cache_tokens,
             written_tokens=sample.written_tokens,
             tenants=self._ledger.report(monotonic()),
+            adapters=self._adapters(),
         )
         return self._leader.describe(state) if self._leader else state
 
+    def _adapters(self) -> tuple[AdapterState, ...] | None:
+        if self._loader:
+            return self._loader.report()
+        # Only the operator is sure to name them all.
+        return tuple([AdapterState(name) for name in self._pod.adapters]) or (
+            () if self._pod.revision else None
+        )
+
     def background_loops(self) -> list[Coroutine[Any, Any, None]]:
         loops = [*self._monitor.background_loops(), self.members.run()]
+        if self._loader:
+            loops.append(self._loader.run())
         if self._prover:
             loops.append(self._prover.run())
         if self._slots:
@@ -133,6 +149,8 @@ class Sidecar(Proxy):
     def tick(self) -> None:
         if self._leader:
             self._leader.follow_workers()
+        if self._loader:
+            self._loader.tick()
         self._monitor.tick()
         if self.engine.phase == Phase.STARTING:
             self.admission.prefixes.clear()

@@ -12,7 +12,7 @@ An idle engine is probed after a third of `stall_timeout`, so silence always mea
 The silence of one data-parallel rank (ranks.py) counts as the engine's.
 """
 
-import secrets
+import os
 
 from tandem.engines.wire import Sample
 from tandem.proxy.sidecar.ranks import PROBE_AFTER, PROBE_PAUSE, RankWatch
@@ -31,7 +31,7 @@ class Health:
         self._begin_run(now)
 
     def _begin_run(self, now: float) -> None:
-        self.boot = secrets.token_hex(8)
+        self.boot = os.urandom(8).hex()
         self.began = self.life = now  # `life`: the last sign of life
         self.sample: Sample | None = None
         self.ranks = RankWatch()

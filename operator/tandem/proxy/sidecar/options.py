@@ -12,6 +12,7 @@ class PodOptions:
     upstream: tuple[str, int]
     task: str = "generate"
     model: str = ""
+    adapters: tuple[str, ...] = ()  # those that the engine was started with
     kv_key: str = ""
     revision: str = ""
     allows_raw_embeddings: bool | None = None  # None: unless it is paired with a prefill

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-import secrets
+import os
 from collections.abc import AsyncIterator, Collection, Iterator
 from pathlib import Path
 
@@ -63,7 +63,7 @@ class SlotFolder:
 
     @contextlib.contextmanager
     def temporary_file(self) -> Iterator[Path]:
-        path = self._folder / f"{secrets.token_hex(12)}{_SUFFIX}"
+        path = self._folder / f"{os.urandom(12).hex()}{_SUFFIX}"
         self._wanted.add(path)
         try:
             yield path

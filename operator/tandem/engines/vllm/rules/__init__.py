@@ -4,6 +4,7 @@ from typing import Final
 
 from tandem.api.rules import Rule
 from tandem.engines.vllm.rules import (
+    adapters,
     args,
     batching,
     chain,
@@ -19,6 +20,7 @@ RULES: Final[tuple[Rule, ...]] = (
     *support.RULES,
     *args.RULES,
     *env.RULES,
+    *adapters.RULES,
     *batching.RULES,
     *offload.RULES,
     *transfer.RULES,

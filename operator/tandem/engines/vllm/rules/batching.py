@@ -138,7 +138,8 @@ def _multi_step_roles(service: Service) -> list[Role]:
 
 
 def _has_lora(service: Service, role: Role) -> bool:
-    return bool(service.spec.model.adapters) or FLAGS.in_args(service, role, "--enable-lora") is not None
+    is_stated = service.loads_adapters_live or service.spec.model.adapters
+    return bool(is_stated) or FLAGS.in_args(service, role, "--enable-lora") is not None
 
 
 def _chunked_multi_step_roles(service: Service) -> list[Role]:

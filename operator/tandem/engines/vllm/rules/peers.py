@@ -43,7 +43,9 @@ def an_ascend_pair_sees_its_device_network(service: Service) -> Iterator[Fault]:
         templates = json.dumps([service.spec.pod_template, service.pool(role).pod_template])
         if service.vendor(role) == "ascend" and _DEVICE_NETWORK not in templates:
             reason = f"does not mount the node's {_DEVICE_NETWORK}, which vllm-ascend requires for a pair"
-            yield warning("spec.podTemplate", reason, "add it as a hostPath, as docs/topologies.md shows")
+            yield warning(
+                "spec.podTemplate", reason, "add it as a hostPath, as docs/reference/topologies.md shows"
+            )
 
 
 def _uses_nixl(service: Service) -> bool:

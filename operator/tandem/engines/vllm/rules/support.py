@@ -37,6 +37,7 @@ def fields_exist_in_this_version(service: Service) -> Iterator[Fault]:
     speculative = service.spec.engine.speculative
     needs: list[tuple[str, object, Version]] = [
         ("spec.model.maxLength", service.spec.model.max_length == "auto", (0, 14)),
+        ("spec.model.adapterLoading", service.loads_adapters_live, (0, 11)),
         ("spec.kv.connectors", service.spec.kv.connectors, (0, 9)),
         ("spec.kv.events", service.spec.kv.events.enabled, (0, 9)),
         ("spec.model.task", service.spec.model.task not in ("generate", "embed"), extras.RUNNER),
