@@ -1,5 +1,5 @@
 # Each command installs what it needs: Python packages into .venv, the rest into ~/.cache/tandem.
-# docs/sandbox.md has the details.
+# docs/internals/sandbox.md has the details.
 
 PYTHON ?= $(firstword $(shell command -v python3.11) python3)
 ENGINE ?= llamacpp
@@ -23,10 +23,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo up down test test-unit test-cluster test-nodes test-upgrade test-vllm test-gpu test-image generate test-sglang test-triton test-recipes test-kserve lint bench bench-operator bench-scaling soak
+.PHONY: help demo up down test test-unit test-cluster test-nodes test-upgrade test-vllm test-gpu test-image test-tutorial generate test-sglang test-triton test-recipes test-kserve lint bench bench-operator bench-scaling soak
 
 help: ## List the commands
-	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 18
+	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 21
 
 demo: $(VENV) ## Serve a model on a local cluster, then clean up. ENGINE=vllm for vLLM
 	@exec $(BIN)/python -m sandbox demo --engine $(ENGINE) --nodes $(NODES)
@@ -77,10 +77,13 @@ test-kserve: $(VENV) ## KServe's samples through `tandem import`. KSERVE=a check
 test-image: $(VENV) ## Build the Dockerfile with buildah, and serve a model with that image
 	exec $(PYTEST) tests/image
 
+test-tutorial: $(VENV) ## Run the commands of docs/tutorial.md
+	exec $(PYTEST) tests/tutorial
+
 generate: $(VENV) ## Write the CRD, its reference and schema, and the plain manifest, from the models and the chart
 	$(BIN)/python -m tandem.api.crd > crds/inferenceservices.serving.tandem.dev.yaml
 	$(BIN)/python -m tandem.api.crd InferenceEndpoint > crds/inferenceendpoints.serving.tandem.dev.yaml
-	$(BIN)/python -m tandem.api.reference docs/resource.md
+	$(BIN)/python -m tandem.api.reference docs/reference/resource.md
 	$(BIN)/tandem schema > schema/inferenceservice.json
 	$(BIN)/python -m sandbox.manifest > deploy/tandem.yaml
 

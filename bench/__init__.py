@@ -1,1 +1,1 @@
-"""Tandem beside the Rust routers and HAProxy, on loopback. docs/benchmarks.md has the method."""
+"""Tandem beside the Rust routers and HAProxy, on loopback. docs/internals/benchmarks.md has the method."""

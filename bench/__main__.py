@@ -59,7 +59,7 @@ def _arguments() -> argparse.Namespace:
     if unknown := set(args.rows) - set(ROWS):
         cli.error(f"no row is called {min(unknown)}; choose from {', '.join(ROWS)}")
     if "traces" in args.rows and not args.traces:
-        cli.error("the row traces needs --traces FOLDER; docs/benchmarks.md says what it holds")
+        cli.error("the row traces needs --traces FOLDER; docs/internals/benchmarks.md says what it holds")
     args.rows = args.rows or [row for row in ROWS if row != "traces" or args.traces]
     if args.rounds is not None and args.rounds < 1:
         cli.error("--rounds must be at least 1")

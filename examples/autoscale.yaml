@@ -1,4 +1,4 @@
-# Each pool follows its own load, and an idle service gives all its GPUs back. docs/scaling.md has the rules.
+# Each pool follows its own load, and an idle service gives all its GPUs back. docs/reference/scaling.md has the rules.
 apiVersion: serving.tandem.dev/v1alpha1
 kind: InferenceService
 metadata:

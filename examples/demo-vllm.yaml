@@ -1,5 +1,5 @@
 # `make demo ENGINE=vllm`: vLLM on the CPU, with the KV cache moving from prefill to decode over NIXL.
-# On another cluster, add an engine.image that has NIXL: see docs/topologies.md.
+# On another cluster, add an engine.image that has NIXL: see docs/reference/topologies.md.
 apiVersion: serving.tandem.dev/v1alpha1
 kind: InferenceService
 metadata:

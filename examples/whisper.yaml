@@ -1,5 +1,5 @@
 # Speech to text. It answers /v1/audio/transcriptions and /v1/audio/translations.
-# docs/topologies.md says what the engine's image needs in order to decode audio.
+# docs/reference/topologies.md says what the engine's image needs in order to decode audio.
 apiVersion: serving.tandem.dev/v1alpha1
 kind: InferenceService
 metadata:

@@ -1,4 +1,4 @@
-"""The commands behind the Makefile. docs/sandbox.md describes them."""
+"""The commands behind the Makefile. docs/internals/sandbox.md describes them."""
 
 import argparse
 import os
@@ -8,6 +8,7 @@ import sys
 from sandbox import demo
 from sandbox.cluster import choice
 from sandbox.cluster.base import Cluster
+from sandbox.cluster.namespace import Namespace
 from sandbox.install import programs
 from sandbox.process import SandboxError, say
 
@@ -40,6 +41,7 @@ def main() -> int:
         starter.add_argument("--nodes", type=int, default=1)
     commands.add_parser("cut", help="drop every packet to or from a node").add_argument("node")
     commands.add_parser("join", help="undo a cut").add_argument("node")
+    commands.add_parser("freeze", help="stop a service's decode engine with SIGSTOP").add_argument("service")
     commands.add_parser("down", help="remove the cluster named by $SANDBOX")
     commands.add_parser("helm", help="run the sandbox's Helm").add_argument("rest", nargs=argparse.REMAINDER)
     commands.add_parser("actionlint", help="check workflows").add_argument("rest", nargs="+")
@@ -57,6 +59,8 @@ def main() -> int:
             _running(name).cut(arguments.node)
         elif arguments.command == "join":
             _running(name).join(arguments.node)
+        elif arguments.command == "freeze":
+            demo.freeze(Namespace(_running(name), "default"), arguments.service)
         elif arguments.command == "helm":
             os.execv(programs.clients() / "helm", ["helm", *arguments.rest])
         elif arguments.command == "actionlint":

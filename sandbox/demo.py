@@ -48,7 +48,7 @@ def run(engine: str, nodes: int) -> None:
             _ask_and_show_slot(namespace, name, url)
         _show(namespace, "get", "tdm")
         _kill_in_mid_sentence(namespace, name, url)
-        _freeze_and_recover(namespace, name, _ENGINE_PROCESS[engine])
+        _freeze_and_recover(namespace, name)
         _ask(url)
     say(f"Done in {time.monotonic() - started:.0f} s. `make up` keeps such a cluster for you to try")
 
@@ -220,10 +220,17 @@ def _metrics(admin: str) -> str:
     return httpx.get(f"{admin}/metrics", timeout=30, trust_env=False).text
 
 
-def _freeze_and_recover(namespace: Namespace, name: str, engine_process: str) -> None:
-    (pod,) = namespace.pods(name, "decode")
-    say(f"Freezing the engine in {pod} with SIGSTOP")
-    namespace.signal(pod, SIGSTOP, process=engine_process)
+def freeze(namespace: Namespace, name: str) -> None:
+    pods = namespace.pods(name, "decode")
+    if not pods:
+        raise SandboxError(f"the service {name!r} has no decode pod in the namespace {namespace.namespace}")
+    engine = namespace.get("tdm", name)["status"]["engineType"]
+    say(f"Freezing the engine in {pods[0]} with SIGSTOP")
+    namespace.signal(pods[0], SIGSTOP, process=_ENGINE_PROCESS.get(engine, ""))
+
+
+def _freeze_and_recover(namespace: Namespace, name: str) -> None:
+    freeze(namespace, name)
     _follow(namespace, name, until_ready=False)
     say("Tandem has found it, and taken it out of rotation. Next it restarts the engine's container")
     _follow(namespace, name, until_ready=True)
