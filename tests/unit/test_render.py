@@ -44,8 +44,8 @@ def by_name(objects):
 
 
 def test_the_committed_crd_is_current():
-    text = (folder("crds") / crd.FILE_NAME).read_text()
-    assert text == crd.text(), f"run: python -m tandem.api.crd > crds/{crd.FILE_NAME}"
+    text = (folder("crds") / "inferenceservices.serving.tandem.dev.yaml").read_text()
+    assert text == crd.text(), "run: make generate"
     assert len(text.encode()) < 100_000
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any, Final
+from typing import Any
 
 import yaml
 from pydantic import BaseModel
@@ -12,7 +12,6 @@ from tandem.api.endpoint import EndpointSpec, EndpointStatus
 from tandem.api.spec import Spec
 from tandem.api.status import Status
 
-FILE_NAME: Final = f"{names.PLURAL}.{names.GROUP}.yaml"
 Schema = dict[str, Any]
 Column = tuple[str, str, str]  # a title, a type and a path
 

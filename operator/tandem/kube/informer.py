@@ -160,10 +160,8 @@ class Watch:
             except ClusterError as error:
                 # After a lost connection or a 429 the watch resumes. Other errors may mean it has expired.
                 current = current and error.status in (0, 429)
-                if (
-                    time.monotonic() - began > MAX_RETRY_SECONDS
-                ):  # it had recovered, or has waited long enough
-                    delay = 0.0
+                if time.monotonic() - began > MAX_RETRY_SECONDS:
+                    delay = 0.0  # it had recovered, or has waited long enough
                 delay = min(delay * 2 or 0.25, MAX_RETRY_SECONDS)
                 level = logging.DEBUG if error.status == 410 else logging.WARNING
                 if error.status == self._kind.absent_on:  # not installed or granted, though it may be later

@@ -60,9 +60,8 @@ class Keys:
     def _add(self, line: bytes) -> bytes:
         """Returns the key, if the line has one that is no other tenant's."""
         found = _LINE.fullmatch(line)
-        if not found or found[2].startswith(
-            b"#"
-        ):  # in `search: #none`, a comment stands where the key should
+        # In `search: #none`, a comment stands where the key should.
+        if not found or found[2].startswith(b"#"):
             return b""
         name, key = found[1].decode() if found[1] else DEFAULT_TENANT, bytes(found[2])
         return key if self._tenants.setdefault(blake2s(key).digest(), name) == name else b""

@@ -85,10 +85,8 @@ class CanarySplit:
 
     def falls_back(self, request: RouterRequest, status: int) -> bool:
         """After an attempt has failed with this status: whether the stable side is to try."""
-        if (
-            request.side != CANARY
-            or not self._backend.views().only(STABLE, request.adapter).table.decode.pods
-        ):
+        views = self._backend.views()
+        if request.side != CANARY or not views.only(STABLE, request.adapter).table.decode.pods:
             return False
         is_busy = not request.attempts or request.attempts[-1].failure in (retry.FULL, retry.UNAVAILABLE)
         request.side, request.canary_status = STABLE, 429 if is_busy else status
@@ -125,11 +123,8 @@ class CanarySplit:
     def _place(self, request: RouterRequest, canary: Canary) -> str:
         key = b"%d" % request.prompt.first_turn if request.prompt and request.prompt.size else request.id
         # The attempt is left out, so that a higher percent keeps all that the canary had.
-        side = (
-            CANARY
-            if digest(key + "".join(canary.revisions.values()).encode()) % 100 < canary.percent
-            else STABLE
-        )
+        draw = digest(key + "".join(canary.revisions.values()).encode()) % 100
+        side = CANARY if draw < canary.percent else STABLE
         count = self._sides[CANARY].conversations + self._sides[STABLE].conversations
         surplus = self._sides[CANARY].conversations - count * canary.percent / 100
         if abs(surplus) >= max(float(_LEAST_SLACK), _SLACK * count):

@@ -50,8 +50,7 @@ class Views:
     def _left_out(self, side: str, adapter: str) -> list[Pod]:
         lacking = [pod for pod in self._pods if adapter and pod.version_of(adapter) is None]
         if not any(pod.usable and pod.state.role == "decode" and pod not in lacking for pod in self._pods):
-            lacking = [
-                pod for pod in lacking if pod.state.adapters is not None
-            ]  # the others may have it by now
+            # A pod that lists no adapters may have it by now.
+            lacking = [pod for pod in lacking if pod.state.adapters is not None]
         others = [pod for pod in self._pods if side and self.sides[pod.state.boot] not in (side, EITHER)]
         return lacking + others

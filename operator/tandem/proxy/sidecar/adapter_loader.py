@@ -50,9 +50,7 @@ class AdapterLoader:
 
     async def run(self) -> None:
         while True:
-            with suppress(
-                UpstreamError, msgspec.DecodeError
-            ):  # the engine's health is the monitor's business
+            with suppress(UpstreamError, msgspec.DecodeError):  # the monitor judges the engine's health
                 while self._engine.phase == Phase.READY and await self._step():
                     pass
             await asyncio.sleep(2 * TICK)
