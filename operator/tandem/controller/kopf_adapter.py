@@ -32,6 +32,7 @@ from tandem.kube.client import PAGE_SIZE, Cluster, ClusterError
 from tandem.kube.informer import Store, Watch, version
 from tandem.kube.kinds import INFERENCE_SERVICE
 from tandem.kube.objects import Key, Object, key_of
+from tandem.kube.packed import PackedObjects
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +116,7 @@ class ServiceCache:
     """The InferenceServices that kopf has reported, less those that the second watch shows to be deleted."""
 
     def __init__(self, cluster: Cluster, namespace: str | None, changed: Callable[[Key], None]) -> None:
-        self.services: dict[Key, Object] = {}
+        self.services = PackedObjects()
         self._changed = changed
         self._has_caught_up = False
         self._last_observed: dict[Key, int] = {}

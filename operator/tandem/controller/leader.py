@@ -86,7 +86,7 @@ class LeaderSession:
             queue_depth=self._queue.depth,
             failing_services=self._queue.failing + self._endpoints.queue.failing,
             failing_watches=sum(bool(watch.error) for watch in self._watches),
-            services=[service for cache in caches for service in cache.services.values()],
+            services=(service for cache in caches for service in cache.services.values()),
         )
 
     async def _start_reconciling(self, scope: str | None, cache: ClusterCache) -> None:

@@ -1,7 +1,7 @@
 """The operator's Prometheus metrics. Most are read at the scrape, so a deleted service leaves no series."""
 
 from collections import Counter as Tally
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Final
 
@@ -21,6 +21,8 @@ _REPLICAS: Final = {
     "ready": ("tandem_service_ready_replicas", "Replicas that take requests."),
     "updated": ("tandem_service_updated_replicas", "Replicas of the target revision."),
 }
+_CONDITION: Final = "tandem_service_condition"
+_OF_SERVICES: Final = ((_CONDITION, "1 for each condition in a service's status."), *_REPLICAS.values())
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class OperatorState:
     queue_depth: int = 0
     failing_services: int = 0
     failing_watches: int = 0
-    services: Sequence[Object] = ()
+    services: Iterable[Object] = ()  # read once, so that they are never all in memory
 
 
 class Metrics(Collector):
@@ -83,22 +85,19 @@ class Metrics(Collector):
         yield polls
 
 
-def _service_series(services: Sequence[Object]) -> Iterator[str]:
+def _service_series(services: Iterable[Object]) -> Iterator[str]:
     """Formatted here: at 1,000 services the library would block the event loop for much of a second."""
-
-    def header(name: str, text: str) -> str:
-        return f"# HELP {name} {text}\n# TYPE {name} gauge\n"
-
-    statuses = [('namespace="{}",service="{}"'.format(*key_of(each)), status_of(each)) for each in services]
-    yield header("tandem_service_condition", "1 for each condition in a service's status.")
-    for labels, status in statuses:
+    lines = {name: [f"# HELP {name} {text}\n# TYPE {name} gauge\n"] for name, text in _OF_SERVICES}
+    for service in services:
+        labels, status = 'namespace="{}",service="{}"'.format(*key_of(service)), status_of(service)
         for each in status.get("conditions") or ():
             kind, value, reason = (
                 each.get(part, "").translate(_ESCAPES) for part in ("type", "status", "reason")
             )
-            yield f'tandem_service_condition{{{labels},type="{kind}",status="{value}",reason="{reason}"}} 1\n'
-    for count, (name, text) in _REPLICAS.items():
-        yield header(name, text)
-        for labels, status in statuses:
+            lines[_CONDITION].append(
+                f'{_CONDITION}{{{labels},type="{kind}",status="{value}",reason="{reason}"}} 1\n'
+            )
+        for count, (name, _) in _REPLICAS.items():
             for role in filter(status.get, names.ROLES):
-                yield f'{name}{{{labels},role="{role}"}} {status[role].get(count, 0)}\n'
+                lines[name].append(f'{name}{{{labels},role="{role}"}} {status[role].get(count, 0)}\n')
+    return map("".join, lines.values())
