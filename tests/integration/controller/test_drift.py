@@ -54,7 +54,8 @@ EDITS = {
 def test_an_edited_child_comes_back(op, name, edit):
     kind, role, (verb, *arguments) = EDITS[edit]
     op.create(name)
-    (child,) = op.children(name, kind, role=role)
+    found = op.children(name, kind, role=role)
+    (child,) = (each for each in found if each["metadata"]["name"] != f"{name}-history")
     child_name = child["metadata"]["name"]
 
     op.kubectl(verb, f"{kind}/{child_name}", *arguments)

@@ -32,7 +32,7 @@ def test_render_prints_what_is_applied(op, name, spec, tmp_path, capsys):
     rendered = {identity(each): each for each in json.loads(capsys.readouterr().out)["items"]}
     listed = op.kubectl("get", KINDS, "-l", f"tandem.dev/service={name}", "-o", "json")
     applied = {identity(each): each for each in json.loads(listed)["items"]}
-    assert rendered.keys() == applied.keys()
+    assert {*rendered, ("ConfigMap", f"{name}-history")} == applied.keys()
     for key, each in rendered.items():
         # One annotation is a hash of the whole object as it was sent, before the API server's defaults.
         assert "tandem.dev/applied" in each["metadata"]["annotations"]
