@@ -192,6 +192,8 @@ def _settings() -> kopf.OperatorSettings:
     settings.scanning.disabled = True  # it would need the right to list namespaces and CRDs
     settings.posting.enabled = False
     settings.process.ultimate_exiting_timeout = None  # the process outlives kopf, which would kill it
+    # Each service's task holds its last event while it waits for another: after a list, that is all of them.
+    settings.queueing.idle_timeout = 0.02
     settings.watching.chunk_size = PAGE_SIZE
     settings.watching.connect_timeout = 10
     settings.networking.request_timeout = 60
