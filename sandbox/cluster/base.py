@@ -58,13 +58,12 @@ class Cluster(abc.ABC):
                 return
             self._install()
             say(f"Starting the cluster in {self.state}")
-            self._remove()
-            try:
+
+            def start() -> None:
                 self.state.mkdir()
                 self._start(owner, nodes)
-            except BaseException:
-                self._remove()
-                raise
+
+            lifetime.start_afresh(start, self._remove)
 
     def down(self) -> None:
         self._remove()

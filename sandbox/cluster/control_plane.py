@@ -29,10 +29,10 @@ class ApiServer:
         programs.control_plane()
         with locked(self.state.with_suffix(".api-lock")):
             if not lifetime.is_ready(self.state):
-                self._remove()
                 bare = () if controllers else ("--bare",)
                 flags = (*bare, *(f"--feature-gates={gate}=true" for gate in gates))
-                lifetime.launch(self.state, [sys.executable, "-m", __name__, self.state, *flags], owner)
+                argv = [sys.executable, "-m", __name__, str(self.state), *flags]
+                lifetime.start_afresh(lambda: lifetime.launch(self.state, argv, owner), self._remove)
 
     @contextlib.contextmanager
     def killed(self) -> Iterator[None]:
@@ -63,7 +63,7 @@ def start(
 ) -> Kubectl:
     """Start the servers and write `kubeconfig`, which is the same inside and outside a node's network."""
     binaries, state = programs.control_plane(), daemons.state
-    etcd, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    etcd, peer = (f"http://127.0.0.1:{free_port(besides=port)}" for _ in range(2))
     daemons.start(
         binaries / "etcd",
         *(f"--data-dir={etcd_data}", "--logger=zap", f"--initial-cluster=default={peer}"),

@@ -16,7 +16,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from sandbox.process import CHECKOUT, SandboxError, locked, wait_until
+from sandbox.process import CHECKOUT, SandboxError, locked, say, wait_until
+
+_given_ports: set[int] = set()
+
+
+class StartError(SandboxError):
+    """A server exited before all were ready."""
 
 
 def state_root() -> Path:
@@ -27,9 +33,14 @@ def state_root() -> Path:
     return path
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+def free_port(besides: int = 0) -> int:
+    """Never the same one twice: until its server has bound a port, the kernel may offer it again."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port: int = listener.getsockname()[1]
+        if port != besides and port not in _given_ports:
+            _given_ports.add(port)
+            return port
 
 
 def _is_held(path: Path) -> bool:
@@ -67,8 +78,30 @@ def launch(state: Path, argv: Sequence[str | Path], owner: Path | None, pass_fds
         )
     while not (state / "ready").exists():
         if process.poll() is not None:
-            raise SandboxError(f"the servers did not start:\n{log.read_text()[-3000:]}")
+            raise StartError(f"the servers did not start:\n{log.read_text()[-3000:]}")
         time.sleep(0.1)
+
+
+def start_afresh(start: Callable[[], None], remove: Callable[[], None]) -> None:
+    """Start servers from nothing, and leave nothing if that fails.
+
+    Kubernetes' programs exit on passing faults, such as a port that was just taken, and expect to be
+    started again. So there is a second attempt.
+    """
+
+    def attempt() -> None:
+        remove()
+        try:
+            start()
+        except BaseException:
+            remove()
+            raise
+
+    try:
+        attempt()
+    except StartError as error:
+        say(f"Starting again, since {error}")
+        attempt()
 
 
 def stop(state: Path) -> None:

@@ -1,12 +1,13 @@
 """The sandbox leaves nothing half-made or running, however it is stopped."""
 
+import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from sandbox.cluster import relay
+from sandbox.cluster import lifetime, relay
 from sandbox.cluster.control_plane import ApiServer
 from sandbox.install import cache
 from sandbox.process import SandboxError, locked, wait_until
@@ -59,6 +60,39 @@ def test_api_server_ends_with_its_owner(test_run: Run, tmp_path: Path) -> None:
         wait_until(gone, "the API server to end")
     finally:
         server.down()
+
+
+def test_no_port_is_given_out_twice():
+    ports = [lifetime.free_port() for _ in range(500)]
+
+    assert len(set(ports)) == len(ports)
+
+
+def start_with(state, *scripts):
+    """Each attempt runs the next script as its supervisor."""
+    left = iter(scripts)
+    lifetime.start_afresh(
+        start=lambda: lifetime.launch(state, ["sh", "-c", next(left), "-", state], owner=None),
+        remove=lambda: shutil.rmtree(state, ignore_errors=True),
+    )
+
+
+def test_servers_that_fail_to_start_get_a_second_start_and_the_cause_is_shown(tmp_path, capsys):
+    serve = 'touch "$1/ready"; while [ -e "$1/wanted" ]; do sleep 0.05; done'
+
+    start_with(tmp_path / "state", 'touch "$1/half"; echo address in use', serve)
+
+    assert lifetime.is_ready(tmp_path / "state")
+    lifetime.stop(tmp_path / "state")
+    assert not (tmp_path / "state/half").exists()
+    assert "address in use" in capsys.readouterr().err
+
+
+def test_a_second_failure_to_start_is_an_error_and_leaves_nothing(tmp_path):
+    with pytest.raises(lifetime.StartError, match="second cause"):
+        start_with(tmp_path / "state", "echo first cause", "echo second cause")
+
+    assert not (tmp_path / "state").exists()
 
 
 def test_relay_dials_nothing_outside_the_cluster() -> None:
