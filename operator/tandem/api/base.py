@@ -62,10 +62,13 @@ Duration = Annotated[int | str, _duration[0], _duration[1]]
 Quantity = Annotated[int | str, _quantity[0], _quantity[1]]
 
 SUBDOMAIN = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"
+DNS_LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 KEY_NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 QUALIFIED_NAME = f"({SUBDOMAIN}/)?{KEY_NAME}"  # of a label, an annotation or a resource
 
 ObjectName = Annotated[str, Field(max_length=253, pattern=f"^{SUBDOMAIN}$")]
+Namespace = Annotated[str, Field(max_length=63, pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$")]
+HttpUrl = Annotated[str, Field(max_length=1024, pattern=r"^https?://[^\s/@?#]+(/[^\s?#]*)?$")]
 DataKey = Annotated[str, Field(max_length=253, pattern=r"^[-._a-zA-Z0-9]+$")]
 Word = Annotated[str, Field(max_length=128, pattern=r"^[A-Za-z0-9][-A-Za-z0-9_.]*$")]
 Count = Annotated[int, Field(ge=0, le=MAX_INT32)]

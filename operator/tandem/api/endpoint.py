@@ -7,13 +7,12 @@ from typing import Annotated, Final, Literal
 from pydantic import Field
 
 from tandem.api import names
-from tandem.api.base import Count, Duration, Model, Opaque, Quantity
+from tandem.api.base import Count, Duration, Model, Namespace, Opaque, Quantity
 from tandem.api.service import Service
 from tandem.api.spec import Expose, Router
 from tandem.api.status import Condition, StatusModel
 
 _DEFAULTS: Final = Router()
-Namespace = Annotated[str, Field(max_length=63, pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$")]
 
 
 class Requirement(Model):

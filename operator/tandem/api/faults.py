@@ -8,6 +8,13 @@ Severity = Literal["error", "warning"]
 # Of one kind, in one list. Suggesting a spelling takes milliseconds, and a list can be very long.
 MAX_FAULTS_PER_LIST: Final = 50
 
+# The reason and the fix for a value of the wrong type.
+NOT_A_STRING: Final = ("must be a string", "put it in quotes")
+NOT_AN_INTEGER: Final = ("must be a whole number", "write it without quotes or a fraction")
+NOT_A_BOOLEAN: Final = ("must be true or false", "write it without quotes")
+NOT_A_LIST: Final = ("must be a list", "write it as [a, b]")
+NOT_A_MAPPING: Final = ("must be a mapping", "write it as {key: value}")
+
 
 @dataclass(frozen=True)
 class Fault:

@@ -4,9 +4,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from tandem.api.base import SUBDOMAIN, Model, ObjectName
+from tandem.api.base import SUBDOMAIN, Model, Namespace, ObjectName
 
-Namespace = Annotated[str, Field(max_length=63, pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$")]
 Hostname = Annotated[str, Field(max_length=253, pattern=rf"^(\*\.)?{SUBDOMAIN}$")]
 # No step begins with a dot, which keeps out . and ..
 Path = Annotated[str, Field(max_length=1024, pattern=r"^(/|(/[-A-Za-z0-9_~][-A-Za-z0-9_~.]*)+/?)$")]

@@ -14,8 +14,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from tandem.api import crd, names
-from tandem.api.base import KEY_NAME, QUALIFIED_NAME
-from tandem.api.faults import Fault
+from tandem.api.base import DNS_LABEL, KEY_NAME, QUALIFIED_NAME
+from tandem.api.faults import NOT_A_BOOLEAN, NOT_A_LIST, NOT_A_MAPPING, NOT_A_STRING, NOT_AN_INTEGER, Fault
 from tandem.api.pod_fields import path_in_template
 from tandem.api.service import Service
 from tandem.api.spec import Spec
@@ -51,13 +51,13 @@ _METADATA_VALUES: Final[dict[str, tuple[Callable[[Any], object], str]]] = {
 _METADATA: Final = ("name", "namespace", "labels", "annotations", *_METADATA_VALUES)
 _MOST_FAULTS: Final = 200
 _TYPES: Final = {
-    "string_type": ("must be a string", "put it in quotes"),
-    "int_type": ("must be a whole number", "write it without quotes or a fraction"),
+    "string_type": NOT_A_STRING,
+    "int_type": NOT_AN_INTEGER,
     "float_type": ("must be a number", "write it without quotes"),
-    "bool_type": ("must be true or false", "write it without quotes"),
-    "list_type": ("must be a list", "write it as [a, b]"),
-    "dict_type": ("must be a mapping", "write it as {key: value}"),
-    "model_type": ("must be a mapping", "write it as {key: value}"),
+    "bool_type": NOT_A_BOOLEAN,
+    "list_type": NOT_A_LIST,
+    "dict_type": NOT_A_MAPPING,
+    "model_type": NOT_A_MAPPING,
     "missing": ("is required", "add it"),
 }
 Location = Sequence[str | int]
@@ -97,13 +97,13 @@ def label_faults(metadata: Mapping[str, Any], path: str) -> Iterator[Fault]:
     """What the API server would refuse in an object's labels and annotations."""
     for group in ("labels", "annotations"):
         if not isinstance(metadata.get(group), dict | None):
-            yield Fault(f"{path}.{group}", *_TYPES["dict_type"])
+            yield Fault(f"{path}.{group}", *NOT_A_MAPPING)
         for key, value in _mapping(metadata.get(group)).items():
             here, name = f"{path}.{group}.{key}", str(key) if group == "labels" else str(key).lower()
             if len(name.rpartition("/")[0]) > 253 or not re.fullmatch(QUALIFIED_NAME, name[:320]):
                 yield Fault(here, "is not a valid key", "write name or example.com/name")
             elif not isinstance(value, str | None):
-                yield Fault(here, *_TYPES["string_type"])
+                yield Fault(here, *NOT_A_STRING)
             elif group == "labels" and value and not re.fullmatch(KEY_NAME, value):
                 fix = "use at most 63 letters, digits and -_. with a letter or digit at each end"
                 yield Fault(here, f"{_show(value)} cannot be a label's value", fix)
@@ -139,7 +139,7 @@ def _metadata(metadata: Mapping[str, Any]) -> Iterator[Fault]:
     ):
         fix = f"use at most {names.MAX_NAME} lower-case letters, digits and hyphens, starting with a letter"
         yield Fault("metadata.name", f"{_show(name)} cannot name a Service", fix)
-    if not (isinstance(namespace, str) and re.fullmatch("[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace)):
+    if not (isinstance(namespace, str) and re.fullmatch(DNS_LABEL, namespace)):
         fix = "use at most 63 lower-case letters, digits and hyphens"
         yield Fault("metadata.namespace", f"{_show(namespace)} cannot name a namespace", fix)
     for key in metadata:

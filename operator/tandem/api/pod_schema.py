@@ -4,15 +4,15 @@ import re
 from collections.abc import Iterator
 from typing import Final
 
-from tandem.api.faults import Fault
+from tandem.api.faults import NOT_A_BOOLEAN, NOT_A_LIST, NOT_A_MAPPING, NOT_A_STRING, NOT_AN_INTEGER, Fault
 from tandem.api.parse import label_faults, suggest
 from tandem.api.pod_fields import fields_of
 from tandem.units import QUANTITY
 
 _SCALARS: Final = {
-    "str": ((str,), "must be a string", "put it in quotes"),
-    "int": ((int,), "must be a whole number", "write it without quotes or a fraction"),
-    "bool": ((bool,), "must be true or false", "write it without quotes"),
+    "str": ((str,), *NOT_A_STRING),
+    "int": ((int,), *NOT_AN_INTEGER),
+    "bool": ((bool,), *NOT_A_BOOLEAN),
     "port": ((int, str), "must be a number or a name", "write one such as 8000"),
 }
 
@@ -37,12 +37,12 @@ def _faults(value: object, kind: str, path: str) -> Iterator[Fault]:
             yield Fault(path, "is not a quantity", "write one such as 2, 500m or 16Gi")
     elif kind.startswith("[]"):
         if not isinstance(value, list):
-            yield Fault(path, "must be a list", "write it as [a, b]")
+            yield Fault(path, *NOT_A_LIST)
             return
         for index, item in enumerate(value):
             yield from _faults(item, kind[2:], f"{path}[{index}]")
     elif not isinstance(value, dict):
-        yield Fault(path, "must be a mapping", "write it as {key: value}")
+        yield Fault(path, *NOT_A_MAPPING)
     else:
         fields = dict.fromkeys(value, kind[2:]) if kind.startswith("{}") else fields_of(kind)
         for key, item in value.items():

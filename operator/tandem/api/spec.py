@@ -12,6 +12,7 @@ from tandem.api.base import (
     Count,
     DataKey,
     Duration,
+    HttpUrl,
     Model,
     ObjectName,
     Opaque,
@@ -87,7 +88,7 @@ class ModelSpec(Model):
     """More names that clients may send as "model". Routers translate them, so an edit restarts nothing."""
     task: Task = "generate"
     """What the model does. score is also for rerankers, and transcribe for speech to text."""
-    mirror: Annotated[str, Field(max_length=1024, pattern=r"^https?://[^\s/@?#]+(/[^\s?#]*)?$")] | None = None
+    mirror: HttpUrl | None = None
     """A server to download hf:// models from, in place of huggingface.co."""
     cache: Volume | None = None
     """Where downloads are kept, and compiled code unless pods share the claim. Default: an emptyDir."""

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from tandem.api.base import Model, Positive
+from tandem.api.base import HttpUrl, Model, Positive
 
 
 class Tenant(Model):
@@ -21,7 +21,7 @@ class Tenant(Model):
 
 
 class Tracing(Model):
-    endpoint: Annotated[str, Field(max_length=1024, pattern=r"^https?://[^\s/@?#]+(/[^\s?#]*)?$")]
+    endpoint: HttpUrl
     """An OTLP collector's HTTP address, such as http://collector.monitoring:4318."""
     sample_ratio: Annotated[float, Field(ge=0, le=1)] = 1.0
     """The share of requests that are traced, of those whose client has not decided."""

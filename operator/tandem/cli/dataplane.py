@@ -53,6 +53,10 @@ def peer(text: str) -> tuple[str, int]:
     return host or "127.0.0.1", port
 
 
+def peers(text: str) -> tuple[tuple[str, int], ...]:
+    return tuple(map(peer, text.split(",")))
+
+
 def configure(parser: argparse.ArgumentParser, members: argparse._ActionsContainer | None = None) -> None:
     """`members` is the group for that flag, if it has one."""
     add = parser.add_argument
@@ -65,7 +69,7 @@ def configure(parser: argparse.ArgumentParser, members: argparse._ActionsContain
     )
     (members or parser).add_argument(
         "--members",
-        type=lambda text: tuple(map(peer, text.split(","))),
+        type=peers,
         default=(),
         metavar="NAME|HOST:PORT,...",
         help="the service's sidecars, as DNS names or addresses",

@@ -4,11 +4,11 @@ import argparse
 import re
 from typing import Final
 
-from tandem.api.base import KEY_NAME, SUBDOMAIN
+from tandem.api.base import KEY_NAME, QUALIFIED_NAME
 from tandem.render.monitor import Monitoring
 
 _PREFIX: Final = re.compile(r"[A-Za-z0-9][-A-Za-z0-9.]*(:[0-9]+)?(/[a-z0-9]+([-._]+[a-z0-9]+)*)*")
-_LABEL: Final = re.compile(f"({SUBDOMAIN}/)?{KEY_NAME}=({KEY_NAME})?")
+_LABEL: Final = re.compile(f"{QUALIFIED_NAME}=({KEY_NAME})?")
 
 
 def add_registry_prefix(parser: argparse.ArgumentParser) -> None:

@@ -7,6 +7,7 @@ import sys
 import uvloop
 
 from tandem import units
+from tandem.api.base import DNS_LABEL
 from tandem.cli import installation
 from tandem.controller import logs
 from tandem.controller.http import PortError
@@ -14,8 +15,6 @@ from tandem.controller.main import Operator, Options
 from tandem.kube.client import Cluster, ClusterError
 from tandem.kube.objects import Key
 from tandem.render.image import TandemImage
-
-_LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -104,7 +103,7 @@ def _fail(message: str, code: int) -> int:
 
 
 def _namespace(text: str) -> str:
-    if not re.fullmatch(_LABEL, text):
+    if not re.fullmatch(DNS_LABEL, text):
         raise argparse.ArgumentTypeError(
             f"{text!r} is no namespace's name: give one name to a flag, in lower case"
         )
@@ -112,7 +111,7 @@ def _namespace(text: str) -> str:
 
 
 def _lease_name(text: str) -> str:
-    if len(text) > 253 or not re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", text):
+    if len(text) > 253 or not re.fullmatch(rf"{DNS_LABEL}(\.{DNS_LABEL})*", text):
         raise argparse.ArgumentTypeError(f"{text!r} is no object's name: use a-z, 0-9, '-' and '.'")
     return text
 

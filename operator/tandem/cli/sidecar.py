@@ -85,7 +85,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--replica", default="", metavar="NAME", help="what those pods have in common")
     add(
         "--group",
-        type=lambda text: tuple(map(dataplane.peer, text.split(","))),
+        type=dataplane.peers,
         default=(),
         metavar="NAME|HOST:PORT,...",
         help="their sidecars, as DNS names or addresses",

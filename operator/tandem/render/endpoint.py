@@ -5,14 +5,12 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from tandem import state
-from tandem.api import names
 from tandem.api.endpoint import Endpoint
 from tandem.kube.objects import Object
-from tandem.render import metadata, proxy, shared
+from tandem.render import shared
 from tandem.render.budgets import budgets
 from tandem.render.image import TandemImage
 from tandem.render.route import http_route
-from tandem.render.template import fill
 
 _FOLLOWED = ("version", "requestTimeout", "maxRequestSize", "corsOrigins")
 
@@ -28,11 +26,7 @@ def endpoint_children(
     extra_routes = sorted({*front.spec.expose.extra_routes, *routes})
     fields = {key: own[key] for key in _FOLLOWED} | {"extraRoutes": extra_routes, "services": services}
     return [
-        fill(
-            "settings",
-            metadata=metadata.child(front, names.settings(front.name)),
-            data={proxy.SETTINGS_FILE: msgspec.json.encode(fields).decode()},
-        ),
+        shared.settings_config_map(front, fields),
         shared.front_service(front),
         *budgets(front, ()),
         shared.router_deployment(front, image, ()),

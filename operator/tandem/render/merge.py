@@ -2,6 +2,7 @@
 
 from typing import Any, Final
 
+from tandem.api.faults import NOT_A_LIST, NOT_A_MAPPING
 from tandem.render.template import copied
 
 _CONTAINER_LISTS: Final = {
@@ -62,12 +63,12 @@ def _merge_mapping(
             base.pop(key, None)
         elif (*at, key) in _MERGE_KEYS or isinstance(old, list):
             if not isinstance(value, list):
-                raise MergeError(here, "must be a list", "write it as [a, b]")
+                raise MergeError(here, *NOT_A_LIST)
             base[key] = _merge_list(old or [], value, (*at, key), here)
         elif isinstance(value, dict):
             base[key] = _merge_mapping(old if isinstance(old, dict) else {}, value, (*at, key), here)
         elif isinstance(old, dict):
-            raise MergeError(here, "must be a mapping", "write it as {key: value}")
+            raise MergeError(here, *NOT_A_MAPPING)
         else:
             base[key] = value
     return base

@@ -46,14 +46,9 @@ def shared(
     for key, default in _LATER_DEFAULTS.items():  # left out, so that an upgrade has no settings to write
         if fields[key] == default:
             del fields[key]
-    text = msgspec.json.encode(fields).decode()
     member = {names.SERVICE_LABEL: name} | names.LEADER
     children = [
-        fill(
-            "settings",
-            metadata=metadata.child(service, names.settings(name)),
-            data={proxy.SETTINGS_FILE: text},
-        ),
+        settings_config_map(service, fields),
         front_service(service),
         fill("members", metadata=metadata.child(service, names.members(name)), selector=member),
     ]
@@ -70,6 +65,14 @@ def shared(
     if expose.gateway:
         children.append(http_route(service, expose.gateway))
     return [*children, router_deployment(service, image, other_secrets)]
+
+
+def settings_config_map(service: Service, fields: Object) -> Object:
+    return fill(
+        "settings",
+        metadata=metadata.child(service, names.settings(service.name)),
+        data={proxy.SETTINGS_FILE: msgspec.json.encode(fields).decode()},
+    )
 
 
 def front_service(service: Service) -> Object:

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Final
 
 from tandem.api import names, pod_schema
-from tandem.api.faults import MAX_FAULTS_PER_LIST, Fault, warning
+from tandem.api.faults import MAX_FAULTS_PER_LIST, NOT_A_LIST, NOT_A_MAPPING, NOT_A_STRING, Fault, warning
 from tandem.api.parse import suggest
 from tandem.api.service import GPU_RESOURCES, Service
 from tandem.engines.catalog import ENGINES
@@ -116,11 +116,11 @@ def _metadata_faults(before: Object, after: Object, path: str) -> Iterator[Fault
     for group in ("labels", "annotations"):
         values = after.get(group, {})
         if not isinstance(values, dict):
-            yield Fault(f"{path}.{group}", "must be a mapping", "write it as {key: value}")
+            yield Fault(f"{path}.{group}", *NOT_A_MAPPING)
             return
         for key, value in values.items():
             if not isinstance(value, str):
-                yield Fault(f"{path}.{group}.{key}", "must be a string", "put it in quotes")
+                yield Fault(f"{path}.{group}.{key}", *NOT_A_STRING)
     old, new = before["labels"], after.get("labels", {})
     for key in sorted({*old, *new}):
         if names.is_own_label(key) and old.get(key) != new.get(key):
@@ -144,7 +144,7 @@ def _container_faults(before: Object, after: Object, path: str, owned: Mapping[s
             elif name == names.ENGINE and name in old:
                 yield from _engine_faults(old[name], container, here, owned)
     if not isinstance(after.get("tolerations", []), list):
-        yield Fault(f"{path}.tolerations", "must be a list", "write it as [a, b]")
+        yield Fault(f"{path}.tolerations", *NOT_A_LIST)
     if after.get("restartPolicy", "Always") != "Always":
         yield Fault(f"{path}.restartPolicy", "a serving pod is always restarted", "remove it")
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Final
 
 from tandem.api import names
-from tandem.api.base import QUALIFIED_NAME
 from tandem.api.faults import Fault
 from tandem.api.parse import label_faults
 from tandem.api.service import Service
@@ -18,12 +17,12 @@ _DEFAULT_PORTS: Final = {"http": 80, "https": 443}
 
 
 def annotation_keys_are_names(service: Service) -> Iterator[Fault]:
-    for key in service.spec.expose.annotations:
-        path = f"spec.expose.annotations.{key}"
+    for key, value in service.spec.expose.annotations.items():
         if key.startswith("tandem.dev/"):
-            yield Fault(path, "the prefix tandem.dev/ is the operator's", "use another")
-        elif len(key.rpartition("/")[0]) > 253 or not re.fullmatch(QUALIFIED_NAME, key.lower()):
-            yield Fault(path, "is not a valid key", "write name or example.com/name")
+            reason = "the prefix tandem.dev/ is the operator's"
+            yield Fault(f"spec.expose.annotations.{key}", reason, "use another")
+        else:
+            yield from label_faults({"annotations": {key: value}}, "spec.expose")
 
 
 def labels_are_the_users_own(service: Service) -> Iterator[Fault]:
