@@ -180,12 +180,12 @@ def _as_stored(data: Object) -> FrozenPool:
     return FrozenPool(json.loads(json.dumps(data), parse_float=number))
 
 
-def controller_revision(frozen: FrozenPool, number: int = 1) -> Object:
+def controller_revision(frozen: FrozenPool) -> Object:
     return {
         "apiVersion": "apps/v1",
         "kind": "ControllerRevision",
         "metadata": frozen.workload()["metadata"],
-        "revision": number,
+        "revision": 1,
         "data": copied(frozen.data),
     }
 

@@ -81,10 +81,6 @@ class Loaded:
     def valid(self) -> bool:
         return all(each.severity != "error" for each in self.findings)
 
-    @property
-    def services(self) -> list[Service]:
-        return [each.service for each in self.manifests if each.service]
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_files(parser, "YAML or JSON files, folders of them, or - for standard input; may be repeated")
