@@ -49,7 +49,7 @@ _METADATA_VALUES: Final[dict[str, tuple[Callable[[Any], object], str]]] = {
     ),
 }
 _METADATA: Final = ("name", "namespace", "labels", "annotations", *_METADATA_VALUES)
-_MOST_FAULTS: Final = 200
+_MAX_FAULTS: Final = 200
 _TYPES: Final = {
     "string_type": NOT_A_STRING,
     "int_type": NOT_AN_INTEGER,
@@ -84,7 +84,7 @@ def parse_part(model: type[_Part], raw: object) -> tuple[_Part | None, list[Faul
     try:
         return model.model_validate(_pruned(raw, _schema(model))), []
     except ValidationError as error:
-        return None, [_fault(each, model) for each in error.errors()[:_MOST_FAULTS]]
+        return None, [_fault(each, model) for each in error.errors()[:_MAX_FAULTS]]
 
 
 def suggest(word: object, known: Sequence[str]) -> str:
@@ -159,7 +159,7 @@ def _spec(raw: object) -> tuple[Spec | None, list[Fault]]:
         return Spec.model_validate(raw), []
     except ValidationError as error:
         details = error.errors()
-    faults = [_fault(each) for each in details[:_MOST_FAULTS]]
+    faults = [_fault(each) for each in details[:_MAX_FAULTS]]
     # With a wrong engine type, rules would speak of the wrong engine.
     if not any(each["loc"] in ((), ("engine",), ("engine", "type")) for each in details):
         with contextlib.suppress(ValidationError):

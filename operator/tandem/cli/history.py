@@ -9,7 +9,7 @@ from tandem.cli.cluster import remote, target
 from tandem.cli.table import page, table
 from tandem.kube.objects import Object
 
-_MOST_CHANGES: Final = 3  # in a row of the table
+_MAX_CHANGES: Final = 3  # in a row of the table
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -56,5 +56,5 @@ def _changes(entry: Object) -> str:
         "restart" if each.startswith("metadata.") else each.removeprefix("spec.")
         for each in entry.get("changes", ())
     ]
-    more = f" and {len(names) - _MOST_CHANGES} more" if len(names) > _MOST_CHANGES else ""
-    return ", ".join(names[:_MOST_CHANGES]) + more
+    more = f" and {len(names) - _MAX_CHANGES} more" if len(names) > _MAX_CHANGES else ""
+    return ", ".join(names[:_MAX_CHANGES]) + more

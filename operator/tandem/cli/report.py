@@ -24,7 +24,7 @@ from tandem.kube.objects import Key, Object, is_ready, key_of, name_of, role_of
 
 T = TypeVar("T")
 
-_MOST_LOGS: Final = 32
+_MAX_LOGS: Final = 32
 _LOG_QUERY: Final = {"tailLines": "2000", "limitBytes": str(2 << 20)}
 
 
@@ -61,7 +61,7 @@ async def _gather(args: argparse.Namespace, missing: list[str]) -> dict[str, str
         shown = report(service, pods, await remote.read_routers(cluster, pods))
         events = await optional("events", _events(cluster, key, pods))
         version = await optional("the version of Kubernetes", cluster.get("/version"))
-        chosen = sorted(pods, key=is_ready)[:_MOST_LOGS]
+        chosen = sorted(pods, key=is_ready)[:_MAX_LOGS]
         logs = await asyncio.gather(*(optional(f"the log of {name_of(p)}", _log(cluster, p)) for p in chosen))
     if len(pods) > len(chosen):
         missing.append(f"the logs of {len(pods) - len(chosen)} more pods")

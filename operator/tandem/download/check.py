@@ -13,7 +13,7 @@ from tandem.download.run import list_model
 
 
 async def check(uri: str) -> None:
-    if variable := settings.read_only_by_engines(uri, os.environ):
+    if variable := settings.engine_only_variable(uri, os.environ):
         print(f"{uri} is left to the engine, which alone reads {variable}", flush=True)
         return
     try:

@@ -25,12 +25,12 @@ _KEYS: Final = {
     "az": ("AZURE_STORAGE_ACCOUNT_KEY", "AZURE_CLIENT_SECRET"),
 }
 # With one of these, an engine may reach another server than obstore would, or log in as another user.
-_OF_ENGINES: Final = {
+_ENGINE_ONLY_VARIABLES: Final = {
     "s3": ("AWS_PROFILE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "RUNAI_STREAMER_S3_ENDPOINT"),
     "gs": ("RUNAI_STREAMER_GCS_CREDENTIAL_FILE", "STORAGE_EMULATOR_HOST"),
     "az": ("AZURE_STORAGE_CONNECTION_STRING",),
 }
-_SWITCHES_OF_ENGINES: Final = ("RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING", "RUNAI_STREAMER_S3_UNSIGNED")
+_ENGINE_ONLY_SWITCHES: Final = ("RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING", "RUNAI_STREAMER_S3_UNSIGNED")
 
 
 def check(uri: str, env: Mapping[str, str]) -> None:
@@ -58,7 +58,7 @@ def check(uri: str, env: Mapping[str, str]) -> None:
 
 
 def allows_http(uri: str, env: Mapping[str, str]) -> bool:
-    """Whoever states such an endpoint means it."""
+    """Stating an http:// endpoint is taken as consent to plain HTTP."""
     return any(env.get(name, "").startswith("http://") for name in _ENDPOINTS[uri.partition("://")[0]])
 
 
@@ -67,11 +67,11 @@ def has_key(uri: str, env: Mapping[str, str]) -> bool:
     return any(map(env.get, _KEYS[uri.partition("://")[0]]))
 
 
-def read_only_by_engines(uri: str, env: Mapping[str, str]) -> str | None:
-    """The name of such a variable, if one is set."""
+def engine_only_variable(uri: str, env: Mapping[str, str]) -> str | None:
+    """The name of a variable that is set, and that engines read but obstore does not."""
     scheme = uri.partition("://")[0]
-    switches = [name for name in _SWITCHES_OF_ENGINES if scheme == "s3" and _is_true(env, name)]
-    return next(filter(env.get, (*_OF_ENGINES[scheme], *switches)), None)
+    switches = [name for name in _ENGINE_ONLY_SWITCHES if scheme == "s3" and _is_true(env, name)]
+    return next(filter(env.get, (*_ENGINE_ONLY_VARIABLES[scheme], *switches)), None)
 
 
 def _is_true(env: Mapping[str, str], name: str) -> bool:

@@ -16,9 +16,9 @@ from tandem.kube.objects import Object
 
 _UNREADABLE: Final = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _TOKENS: Final = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
-_OF_THE_HOST: Final = (
+_HOST_VARIABLES: Final = (
     *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "PATH"),
-    *(name for each in READERS.values() for name in each.variables_of_the_host),
+    *(name for each in READERS.values() for name in each.host_variables),
 )
 
 
@@ -93,7 +93,7 @@ def carry_env(draft: Draft, role: str, env: Iterable[Object]) -> None:
             draft.put("model.tokenSecret", {"name": secret["name"], "key": secret["key"]})
         elif name in _TOKENS:
             draft.drop(name, "put it in a Secret, and name that in spec.model.tokenSecret")
-        elif name in _OF_THE_HOST:
+        elif name in _HOST_VARIABLES:
             draft.drop(name, "each pod has its own")
         elif UNSET.search(str(entry.get("value", ""))):
             draft.drop(name, "its value is a variable that is not set here")

@@ -19,7 +19,7 @@ _READERS: Final[Mapping[tuple[str, str], Callable[[Object], Draft]]] = {
     ("serving.kserve.io", "InferenceService"): kserve.from_service,
     ("apps", "Deployment"): pod.from_deployment,
 }
-_MOST_REMOVALS: Final = 100
+_MAX_REMOVALS: Final = 100
 # Without one of these, it would be another service.
 _ESSENTIAL: Final = re.compile(r"(?!spec\.)|spec\.model\.uri|spec\.\w+$|spec\.\w+\.parallelism")
 
@@ -51,7 +51,7 @@ def _made_valid(draft: Draft) -> Imported:
     if str(uri).startswith("file://"):
         draft.note(f"{uri} must be in the image, or mounted by spec.podTemplate; or use pvc://claim/path")
     manifest = draft.manifest()
-    for _ in range(_MOST_REMOVALS):
+    for _ in range(_MAX_REMOVALS):
         if not (errors := check(manifest).errors):
             return Imported(manifest | {"spec": _without_emptied(manifest["spec"])}, list(draft.notes))
         # A wrong version makes flags look wrong too.

@@ -118,7 +118,7 @@ def _take_variable(container: Object, name: str) -> str | None:
     return value
 
 
-def _of_the_wrapper(draft: Draft, _: str, flag: Flag) -> None:
+def _drop_wrapper_flag(draft: Draft, _: str, flag: Flag) -> None:
     draft.drop(flag.name, "it is a flag of KServe's own server")
 
 
@@ -128,5 +128,5 @@ _RUNTIME_FLAGS: Final[Mapping[str, Rule]] = {
     "--model-name": values.served_names,
     "--model-revision": to("model.revision", text),
     "--max-length": vllm.READER.rules["--max-model-len"],
-    **dict.fromkeys(("--model-dir", "--backend", "--task", "--disable-log-requests"), _of_the_wrapper),
+    **dict.fromkeys(("--model-dir", "--backend", "--task", "--disable-log-requests"), _drop_wrapper_flag),
 }

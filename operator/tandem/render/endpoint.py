@@ -12,7 +12,7 @@ from tandem.render.budgets import budgets
 from tandem.render.image import TandemImage
 from tandem.render.route import http_route
 
-_FOLLOWED = ("version", "requestTimeout", "maxRequestSize", "corsOrigins")
+_SHARED_SETTINGS = ("version", "requestTimeout", "maxRequestSize", "corsOrigins")
 
 
 def endpoint_children(
@@ -24,7 +24,7 @@ def endpoint_children(
     """`routes` are the services' extra routes."""
     front, own = endpoint.front, msgspec.to_builtins(shared.settings(endpoint.front))
     extra_routes = sorted({*front.spec.expose.extra_routes, *routes})
-    fields = {key: own[key] for key in _FOLLOWED} | {"extraRoutes": extra_routes, "services": services}
+    fields = {key: own[key] for key in _SHARED_SETTINGS} | {"extraRoutes": extra_routes, "services": services}
     return [
         shared.settings_config_map(front, fields),
         shared.front_service(front),

@@ -113,7 +113,7 @@ def bare_pod(service: Service, role: Role, launch: Launch, image: TandemImage) -
         ports=launch.ports,
         ipc_lock=bool(service.spec.rdma and service.spec.rdma.ipc_lock),
         node_selector={product_label: product} if product and product_label else {},
-        on_start=_announced(launch.on_start) if group_env else list(launch.on_start),
+        on_start=_with_started_marker(launch.on_start) if group_env else list(launch.on_start),
         shared_memory=pool.shared_memory or launch.shared_memory,
         volumes=volumes,
         mounts=mounts,
@@ -132,7 +132,7 @@ def bare_pod(service: Service, role: Role, launch: Launch, image: TandemImage) -
     return merge(base, gangs.pod_patch(service.spec.scheduling), "spec.scheduling")
 
 
-def _announced(on_start: Sequence[str]) -> list[str]:
+def _with_started_marker(on_start: Sequence[str]) -> list[str]:
     """A worker has no port, so only a file tells its sidecar of a new run. A hook takes one command."""
     marker = f"{RUN_DIR}/{STARTED_MARKER}"
     return ["sh", "-c", 'touch "$0" && exec "$@"', marker, *on_start] if on_start else ["touch", marker]

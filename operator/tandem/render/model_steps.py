@@ -19,7 +19,7 @@ from tandem.render.text import literals
 _LINKS: Final = Folder("downloads", DOWNLOADS_MOUNT)
 _DOWNLOAD_RESOURCES: Final = {"cpu": Range("25m", "2"), "memory": Range("128Mi", "512Mi")}
 # These describe the engine's image, and would break Tandem's.
-_OF_AN_IMAGE: Final = ("PATH", "PYTHON", "LD_")
+_IMAGE_ENV_PREFIXES: Final = ("PATH", "PYTHON", "LD_")
 _KEY_VOLUMES: Final = {"secret", "configMap", "projected"}
 
 
@@ -84,7 +84,7 @@ def _share_credentials(spec: Object, step: Object) -> None:
         "env": [
             entry
             for entry in engine.get("env", ())
-            if entry["name"] not in stated and not entry["name"].startswith(_OF_AN_IMAGE)
+            if entry["name"] not in stated and not entry["name"].startswith(_IMAGE_ENV_PREFIXES)
         ],
         "envFrom": engine.get("envFrom", []),
         "volumeMounts": [

@@ -17,8 +17,8 @@ class Range(NamedTuple):
     limit: str
 
 
-_LEAST_BODY_BUDGET: Final = 256 << 20
-_PROCESS: Final = 100 << 20  # idle, and with the most connections that it accepts
+_MIN_BODY_BUDGET: Final = 256 << 20
+_PROCESS_MEMORY: Final = 100 << 20  # idle, and with the most connections that it accepts
 _REQUEST_MARGIN: Final = 28 << 20
 _LIMIT_MARGIN: Final = 92 << 20  # for the allocator's slack, and for the processes of lifecycle hooks
 _LARGEST_REQUEST: Final = 4 << 30  # a huge maxRequestSize means "no limit", and must still find a node
@@ -31,7 +31,7 @@ STEP: Final = {"cpu": _CPU, "memory": Range("64Mi", "256Mi")}
 
 def proxy(service: Service) -> dict[str, Range]:
     """Of a router or a sidecar."""
-    request = min(_PROCESS + _body_budget(service) + _REQUEST_MARGIN, _LARGEST_REQUEST)
+    request = min(_PROCESS_MEMORY + _body_budget(service) + _REQUEST_MARGIN, _LARGEST_REQUEST)
     return {"cpu": _CPU, "memory": Range(quantity(request), quantity(_peak(service) + _LIMIT_MARGIN))}
 
 
@@ -43,11 +43,11 @@ def insufficient_memory_limit(service: Service, container: Object) -> str | None
 
 def _peak(service: Service) -> int:
     """Parsing a body briefly takes twice its size, beyond the budget."""
-    return _PROCESS + _body_budget(service) + 2 * _largest_body(service)
+    return _PROCESS_MEMORY + _body_budget(service) + 2 * _largest_body(service)
 
 
 def _body_budget(service: Service) -> int:
-    return max(_LEAST_BODY_BUDGET, 2 * _largest_body(service))
+    return max(_MIN_BODY_BUDGET, 2 * _largest_body(service))
 
 
 def _largest_body(service: Service) -> int:

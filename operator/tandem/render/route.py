@@ -12,7 +12,7 @@ from tandem.units import seconds
 
 # The router's time-out must come first: it tells the client which field to raise.
 _MARGIN: Final = 30
-_MOST_HOURS: Final = 99_999  # five digits are all that Gateway API takes
+_MAX_HOURS: Final = 99_999  # five digits are all that Gateway API takes
 
 
 def http_route(service: Service, gateway: Gateway) -> Object:
@@ -32,5 +32,5 @@ def http_route(service: Service, gateway: Gateway) -> Object:
 
 
 def _duration(total: int) -> str:
-    parts = {"h": min(total // 3600, _MOST_HOURS), "m": total // 60 % 60, "s": total % 60}
+    parts = {"h": min(total // 3600, _MAX_HOURS), "m": total // 60 % 60, "s": total % 60}
     return "".join(f"{count}{unit}" for unit, count in parts.items() if count)

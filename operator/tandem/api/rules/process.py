@@ -34,10 +34,10 @@ def text_can_reach_a_process(service: Service) -> Iterator[Fault]:
             yield Fault(path, "holds a NUL character, which no process can be given", "remove it")
 
 
-def a_pod_keeps_its_place_in_the_group(service: Service) -> Iterator[Fault]:
+def group_variables_are_reserved(service: Service) -> Iterator[Fault]:
     for path, entry in service.env_entries():
         if entry.name in _GROUP_VARIABLES:
             yield Fault(path, f"{entry.name} tells a pod its place in a replica", "use another name")
 
 
-RULES: Final = (variables_have_one_source, text_can_reach_a_process, a_pod_keeps_its_place_in_the_group)
+RULES: Final = (variables_have_one_source, text_can_reach_a_process, group_variables_are_reserved)

@@ -8,7 +8,7 @@ from tandem.api.rollout import SIZED_TWICE, Budget
 from tandem.api.service import Service
 from tandem.units import seconds
 
-_SUSPICIOUS_SECONDS: Final = 10  # peers take their targets in milliseconds
+_SUSPICIOUS_SECONDS: Final = 10  # other operators take their targets in milliseconds
 
 
 def a_rollout_can_move(service: Service) -> Iterator[Fault]:

@@ -10,7 +10,7 @@ from tandem.units import amount, seconds
 _LONGEST_DRAIN: Final = 7 * 24 * 3600
 
 
-def a_step_holds_every_sequence(service: Service) -> Iterator[Fault]:
+def max_tokens_cover_max_sequences(service: Service) -> Iterator[Fault]:
     for role in service.roles:
         batching = service.pool(role).batching
         if batching.max_tokens and batching.max_sequences and batching.max_tokens < batching.max_sequences:
@@ -36,10 +36,10 @@ def time_outs_are_in_order(service: Service) -> Iterator[Fault]:
         yield Fault("spec.health.drainTimeout", "is longer than a week", "lower it")
 
 
-def requests_have_room(service: Service) -> Iterator[Fault]:
+def max_request_size_is_in_range(service: Service) -> Iterator[Fault]:
     size = service.spec.router.max_request_size
     if not 1 << 10 <= amount(size) <= 1 << 40:
         yield Fault("spec.router.maxRequestSize", f"{size} is not between 1Ki and 1Ti", "write, say, 32Mi")
 
 
-RULES: Final = (a_step_holds_every_sequence, time_outs_are_in_order, requests_have_room)
+RULES: Final = (max_tokens_cover_max_sequences, time_outs_are_in_order, max_request_size_is_in_range)

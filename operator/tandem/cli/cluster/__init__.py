@@ -1,1 +1,1 @@
-"""For the commands that talk to a cluster: `status`, `verify` and `restart`."""
+"""For the commands that talk to a cluster, such as `status`, `verify` and `restart`."""

@@ -36,7 +36,7 @@ class Trial:
 def prompt(random: Random, block_size: int, max_length: int) -> list[int]:
     """Whole blocks and a few tokens more. Empty if no block fits.
 
-    It repeats a random run. A model goes on with that by a wide margin, but only from the cached blocks.
+    It repeats a random run of tokens. A model reliably continues the run, but only if the cache is intact.
     """
     blocks = (min(max_length, max(_LONGEST_PROMPT, 2 * block_size)) - ANSWER_TOKENS - _TAIL) // block_size
     run = random.sample(_COMMON_TOKENS, _PERIOD)
@@ -59,7 +59,7 @@ def fault(trial: Trial) -> str:
             f"only {trial.loaded_tokens} of {trial.tokens} tokens came back from the tier; "
             "it may be smaller than the device's cache, or busy with other requests"
         )
-    # Rounding can part a cold answer from a cached one, so either may be the reference.
+    # Rounding can make a cold answer differ from a cached one, so either may be the reference.
     if trial.tier.text not in (trial.cold.text, trial.device.text):
         return f"the text from the tier is {trial.tier.text!r}, and from the device {trial.device.text!r}"
     if trial.stored_events == 0:

@@ -21,7 +21,7 @@ from tandem.state import ADMIN_PORT, Pair, RouterState, read_router_state
 T = TypeVar("T")
 
 STATE_TIMEOUT: Final = 5.0
-MOST_ROUTERS: Final = 8
+MAX_ROUTERS: Final = 8
 NOT_OBSERVED: Final = "the operator has not seen this spec yet; if that lasts, check that it runs"
 
 # Each frame starts with its channel, and each channel's first frame holds only the port.
@@ -71,7 +71,7 @@ async def read_history(cluster: Cluster, service: Object) -> list[history.Entry]
 
 
 async def read_routers(cluster: Cluster, pods: Sequence[Object]) -> RouterReports:
-    routers = [pod for pod in pods if role_of(pod) == names.ROUTER and is_ready(pod)][:MOST_ROUTERS]
+    routers = [pod for pod in pods if role_of(pod) == names.ROUTER and is_ready(pod)][:MAX_ROUTERS]
     answers = await asyncio.gather(*(_read_router(cluster, pod) for pod in routers))
     states = [answer for answer in answers if isinstance(answer, RouterState)]
     return (

@@ -1,1 +1,1 @@
-"""For the commands that read manifests: `validate`, `render` and `diff`."""
+"""For the commands that read manifests: `validate`, `render`, `diff` and `import`."""

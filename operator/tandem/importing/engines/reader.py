@@ -15,4 +15,4 @@ class Reader:
     rules: Mapping[str, Rule]  # in the order in which they apply
     role_of: Callable[[Flag], str | None] = lambda _: None  # the side of a pair that a flag makes it
     gpu_flag: str = ""  # if it has one, it runs on the CPU without it
-    variables_of_the_host: Sequence[str] = ()
+    host_variables: Sequence[str] = ()

@@ -94,5 +94,5 @@ READER: Final = Reader(
     has_entrypoint=True,
     rules=_RULES,
     role_of=_role_of,
-    variables_of_the_host=("VLLM_HOST_IP",),
+    host_variables=("VLLM_HOST_IP",),
 )
