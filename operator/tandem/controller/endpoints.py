@@ -1,7 +1,6 @@
 """The reconcile of InferenceEndpoints. The operator also runs without their CRD."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Final
 
 from tandem.api import names
 from tandem.api.endpoint import EndpointStatus
@@ -20,8 +19,6 @@ from tandem.plan.status import blockers
 from tandem.render.image import TandemImage
 from tandem.render.monitor import Monitoring
 from tandem.validate.endpoint import check_endpoint
-
-_RETRY_AFTER: Final = 10.0  # for what no watch tells of
 
 
 class Endpoints:
@@ -98,7 +95,7 @@ class Endpoints:
         status = endpoint_status(snapshot, None if found else table, found, unwatched, warnings)
         if status != EndpointStatus.of(resource):
             await self._write_status(resource, status, children.writer)
-        return _RETRY_AFTER if any(map(blockers.may_clear_unseen, found)) else None
+        return blockers.RETRY_AFTER if any(map(blockers.may_clear_unseen, found)) else None
 
     async def _write_status(self, resource: Object, status: EndpointStatus, writer: Writer) -> None:
         try:

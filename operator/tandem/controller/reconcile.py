@@ -34,8 +34,6 @@ from tandem.render.monitor import Monitoring
 
 log = logging.getLogger(__name__)
 
-# For what no watch tells of, such as an unlabelled object going away.
-RETRY_AFTER: Final = 10.0
 # The scheduler may take this long to try a pod again after another has freed capacity.
 SCHEDULER_LAG: Final = 15.0
 
@@ -250,7 +248,7 @@ class Reconciler:
     def _requeue_after(self, key: Key, decision: Decision) -> float | None:
         waits = [] if decision.requeue_after is None else [decision.requeue_after]
         if any(map(blockers.may_clear_unseen, decision.attempt.blockers)):
-            waits.append(RETRY_AFTER)
+            waits.append(blockers.RETRY_AFTER)
         if key in self._freeing_until:
             waits.append(max(self._freeing_until[key] - time.monotonic(), 0.0))
         return min(waits, default=None)

@@ -48,7 +48,7 @@ class Writer:
     async def apply(self, write: Write) -> None:
         live = write.live
         if live and (patch := ownership.takeover(live)):
-            live = await self._take_over(live, patch)
+            live = await self._merge_patch(path_of(live), patch)
         try:
             applied = await self._apply(write)
         except ClusterError as error:
@@ -57,7 +57,7 @@ class Writer:
                 raise
             if not (patch := ownership.takeover(live, everyone=True)):
                 raise
-            await self._take_over(live, patch)
+            await self._merge_patch(path_of(live), patch)
             applied = await self._apply(write)
         self._cache.stores[applied["kind"]].wrote(applied)
         log.info("applied %s", title(applied))
@@ -76,13 +76,7 @@ class Writer:
         """Only ever a hint to Kubernetes, so the reconcile goes on if this fails."""
         patch = {"metadata": {"annotations": {key: value}}}
         try:
-            await self._cluster.call(
-                "PATCH",
-                POD.path(*key_of(pod)),
-                patch,
-                query=_AS_US,
-                content_type="application/merge-patch+json",
-            )
+            await self._merge_patch(POD.path(*key_of(pod)), patch)
         except ClusterError as error:
             log.warning("cannot set %s on %s: %s", key, title(pod), error)
 
@@ -146,7 +140,7 @@ class Writer:
             "PATCH", path_of(body), _as_yaml(body), query=query, content_type=_APPLY
         )
 
-    async def _take_over(self, live: Object, patch: Object) -> Object:
+    async def _merge_patch(self, path: str, patch: Object) -> Object:
         return await self._cluster.call(
-            "PATCH", path_of(live), patch, query=_AS_US, content_type="application/merge-patch+json"
+            "PATCH", path, patch, query=_AS_US, content_type="application/merge-patch+json"
         )

@@ -130,7 +130,7 @@ def _router(service: Service) -> tuple[Object, Object]:
 
 
 def changed_fields(old: Service, new: Service) -> list[str]:
-    annotations = [_annotation(key) for key in _restart_keys(*names.ROLES) if _differs(old, new, key)]
+    annotations = [_annotation(key) for key in restart_keys(*names.ROLES) if _differs(old, new, key)]
     return [shown for _, shown in _changes(old.spec, new.spec)] + annotations
 
 
@@ -149,7 +149,7 @@ def restart_causes(old: Service, new: Service, role: Role) -> list[str]:
         for path, shown in _changes(old.spec, new.spec)
         if matters(path, old, new) or matters(path, new, old)
     ]
-    causes += [_annotation(key) for key in _restart_keys(role) if _differs(old, new, key)]
+    causes += [_annotation(key) for key in restart_keys(role) if _differs(old, new, key)]
     return causes or ["spec.engine.version"]  # one that neither states, but status has kept
 
 
@@ -170,7 +170,7 @@ def _grafted(base: M, other: M, path: Sequence[str]) -> M:
     return base.model_copy(update={name: value})
 
 
-def _restart_keys(*roles: Role) -> list[str]:
+def restart_keys(*roles: Role) -> list[str]:
     return [names.RESTART_ANNOTATION, *map(names.restart_annotation, roles)]
 
 

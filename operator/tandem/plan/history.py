@@ -16,7 +16,7 @@ from tandem.api.service import Service
 from tandem.api.spec import EngineSpec
 from tandem.api.status import Status
 from tandem.kube.objects import Object, annotations, revision_of, role_of
-from tandem.plan.diff import changed_fields
+from tandem.plan.diff import changed_fields, restart_keys
 from tandem.plan.observe.acceptance import spec_digest
 from tandem.plan.observe.snapshot import Snapshot
 from tandem.render.overlay import by_name
@@ -27,7 +27,7 @@ FILE: Final = "history.json"
 FORMAT: Final = 1
 MOST_ENTRIES: Final = 20
 MOST_BYTES: Final = 256 << 10
-RESTART_KEYS: Final = (names.RESTART_ANNOTATION, *map(names.restart_annotation, names.ROLES))
+RESTART_KEYS: Final = tuple(restart_keys(*names.ROLES))
 _SIZES: Final = ("spec.paused", *(f"spec.{role}.replicas" for role in names.ROLES))
 _NO_SPEC: Final = Raw(b"null")
 
@@ -80,6 +80,10 @@ def read(config_map: Object | None) -> list[Entry]:
 
 def written(entries: Sequence[Entry]) -> str:
     return msgspec.json.encode({"format": FORMAT, "entries": entries}).decode()
+
+
+def restart_annotations(resource: Object) -> dict[str, str]:
+    return {key: value for key, value in annotations(resource).items() if key in RESTART_KEYS}
 
 
 def with_current(
@@ -140,7 +144,7 @@ def _with_spec(entry: Entry, snapshot: Snapshot, digest: str, revisions: Mapping
         revisions=dict(revisions),
         engine_version=snapshot.service.engine_version,
         digest=digest,
-        restarts={key: value for key, value in annotations(snapshot.resource).items() if key in RESTART_KEYS},
+        restarts=restart_annotations(snapshot.resource),
         spec=Raw(spec) if len(spec) <= MOST_BYTES else _NO_SPEC,
     )
 

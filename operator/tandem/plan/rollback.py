@@ -8,7 +8,7 @@ import msgspec
 
 from tandem.api import names
 from tandem.kube.objects import Object, annotations, label
-from tandem.plan.history import RESTART_KEYS, Entry, Outcome
+from tandem.plan.history import RESTART_KEYS, Entry, Outcome, restart_annotations
 from tandem.plan.rollout.target import canary_id
 from tandem.validate.check import check
 
@@ -65,11 +65,8 @@ def _is_in_force(entry: Entry, resource: Object, last: Entry) -> bool:
     if not entry.has_spec:
         return entry is last
     restored = _restored(resource, entry)
-    return restored["spec"] == resource["spec"] and _restarts(restored) == _restarts(resource)
-
-
-def _restarts(resource: Object) -> dict[str, str]:
-    return {key: value for key, value in annotations(resource).items() if key in RESTART_KEYS}
+    is_same_spec: bool = restored["spec"] == resource["spec"]
+    return is_same_spec and restart_annotations(restored) == restart_annotations(resource)
 
 
 def _restored(resource: Object, entry: Entry) -> Object:

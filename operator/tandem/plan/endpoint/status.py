@@ -6,7 +6,7 @@ from typing import Final
 from tandem.api import names
 from tandem.api.endpoint import EndpointStatus
 from tandem.api.status import Condition, ConditionStatus, ConditionType
-from tandem.kube.objects import Object, is_deleting, is_ready, status_of
+from tandem.kube.objects import Object, is_deleting, is_observed, is_ready, status_of
 from tandem.plan.endpoint.table import Table
 from tandem.plan.observe import reasons
 from tandem.plan.observe.diagnosis import diagnose_pod, diagnose_workload
@@ -67,7 +67,7 @@ def _pod_findings(snapshot: Snapshot) -> Iterator[Finding]:
 def _is_rolled_out(deployment: Object) -> bool:
     status, wanted = status_of(deployment), deployment["spec"]["replicas"]
     counts = {status.get(key, 0) for key in ("replicas", "updatedReplicas", "availableReplicas")}
-    return status.get("observedGeneration") == deployment["metadata"]["generation"] and counts == {wanted}
+    return is_observed(deployment) and counts == {wanted}
 
 
 def _conditions(

@@ -79,9 +79,7 @@ def exit_finding(pod: Object, container: Object, member: MemberState | None) -> 
     looping |= (container["state"].get("waiting") or {}).get("reason") == "CrashLoopBackOff"
     level = Level.STUCK if looping else Level.TROUBLE
     if ended.get("reason") == "OOMKilled":
-        return Finding(
-            level, reasons.OOM_KILLED, _out_of_memory(pod, name), fix=f"raise {_memory_field(pod, name)}"
-        )
+        return _out_of_memory(pod, name, level)
     detail = error_line(ended.get("message", ""))
     if member and not _ERROR.search(detail):
         detail = member.detail or detail
@@ -103,8 +101,7 @@ def past_exits(pod: Object, containers: list[Object], member: MemberState | None
         if not ended or not container.get("restartCount"):
             continue
         if ended.get("reason") == "OOMKilled":
-            fix = f"raise {_memory_field(pod, name)}"
-            found.append(Finding(Level.TROUBLE, reasons.OOM_KILLED, _out_of_memory(pod, name), fix=fix))
+            found.append(_out_of_memory(pod, name, Level.TROUBLE))
         elif not (member and name == names.ENGINE and _was_asked_for(ended, member)):
             headline = (
                 f"{name_of(pod)}: {name} exited with code {ended.get('exitCode')} "
@@ -124,15 +121,19 @@ def _streams_its_model(pod: Object) -> bool:
     return any(each["name"] == names.CHECK_BUCKET for each in status_of(pod).get("initContainerStatuses", ()))
 
 
+def _was_told_to_stop(ended: Object) -> bool:
+    return ended.get("exitCode") in _ON_SIGNAL and ended.get("reason") != "OOMKilled"
+
+
 def _was_asked_for(ended: Object, member: MemberState) -> bool:
-    return member.restarts > 0 and ended.get("exitCode") in _ON_SIGNAL and ended.get("reason") != "OOMKilled"
+    return member.restarts > 0 and _was_told_to_stop(ended)
 
 
 def _ended_with_its_group(pod: Object, ended: Object, member: MemberState | None) -> bool:
     """No router reports on a worker, whose sidecar restarts its engine for no other cause."""
     if member:
         return _was_asked_for(ended, member) and bool(_FOR_ITS_GROUP.match(member.restart_cause))
-    return is_worker(pod) and ended.get("exitCode") in _ON_SIGNAL and ended.get("reason") != "OOMKilled"
+    return is_worker(pod) and _was_told_to_stop(ended)
 
 
 def _never_came_up(pod: Object, container: Object) -> bool:
@@ -142,12 +143,13 @@ def _never_came_up(pod: Object, container: Object) -> bool:
     return bool(exits >= 2 and unready_since <= (last_exit(container).get("startedAt") or ""))
 
 
-def _out_of_memory(pod: Object, container: str) -> str:
+def _out_of_memory(pod: Object, container: str, level: Level) -> Finding:
     specs = [*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"]]
     resources = next((spec.get("resources") or {} for spec in specs if spec["name"] == container), {})
     limit = (resources.get("limits") or {}).get("memory")
     cause = f"its limit is {limit}" if limit else "it has no limit, so its node ran out"
-    return f"{name_of(pod)}: {container} ran out of memory (OOMKilled, {cause})"
+    headline = f"{name_of(pod)}: {container} ran out of memory (OOMKilled, {cause})"
+    return Finding(level, reasons.OOM_KILLED, headline, fix=f"raise {_memory_field(pod, container)}")
 
 
 def _memory_field(pod: Object, container: str) -> str:

@@ -2,11 +2,20 @@
 
 import re
 from collections.abc import Sequence
-from datetime import datetime
 from typing import Final
 
 from tandem.api import names
-from tandem.kube.objects import Object, condition, is_ready, name_of, node_of, role_of, status_of, title
+from tandem.kube.objects import (
+    Object,
+    condition,
+    instant,
+    is_ready,
+    name_of,
+    node_of,
+    role_of,
+    status_of,
+    title,
+)
 from tandem.plan.observe import reasons
 from tandem.plan.observe.crashes import exit_finding, last_exit, not_restarted, restart_due
 from tandem.plan.observe.driver import with_driver_advice
@@ -127,11 +136,7 @@ def _is_down_by_exit(pod: Object, container: Object) -> bool:
     ended = last_exit(container)
     started = (container["state"].get("running") or {}).get("startedAt")
     unready_since = condition(pod, "Ready").get("lastTransitionTime") or ""
-    return bool(ended) and (not started or _seconds_apart(started, unready_since) <= 10)
-
-
-def _seconds_apart(earlier: str, later: str) -> float:
-    return (datetime.fromisoformat(later) - datetime.fromisoformat(earlier)).total_seconds() if later else 0
+    return bool(ended) and (not started or instant(unready_since) - instant(started) <= 10)
 
 
 def _unscheduled(pod: Object, snapshot: Snapshot, capacity_freeing: bool) -> Finding | None:

@@ -29,9 +29,14 @@ def leaders(pods: Iterable[Object]) -> list[Object]:
     return [pod for pod in pods if not is_worker(pod)]
 
 
+def group_of(pod: Object) -> str:
+    """The name of its StatefulSet. Empty unless its replica is on several nodes."""
+    return label(pod, names.REPLICA_LABEL)
+
+
 def replica_of(pod: Object) -> str:
     """A name that the pods of one replica share."""
-    return _group(pod) or name_of(pod)
+    return group_of(pod) or name_of(pod)
 
 
 def desired(children: Iterable[Object], roles: Collection[str] = names.ROLES) -> Counter[tuple[str, str]]:
@@ -46,8 +51,8 @@ def desired(children: Iterable[Object], roles: Collection[str] = names.ROLES) ->
 
 def ready(pods: Sequence[Object]) -> Counter[tuple[str, str]]:
     """The replicas that take requests, by role and revision. A group that loses a pod is about to drain."""
-    breaking = {_group(pod) for pod in pods if is_deleting(pod)} - {""}
-    serving = (pod for pod in leaders(pods) if is_ready(pod) and _group(pod) not in breaking)
+    breaking = {group_of(pod) for pod in pods if is_deleting(pod)} - {""}
+    serving = (pod for pod in leaders(pods) if is_ready(pod) and group_of(pod) not in breaking)
     return Counter((role_of(pod), revision_of(pod)) for pod in serving)
 
 
@@ -69,7 +74,3 @@ def with_refusal(workload: Object, events: Sequence[Object]) -> Object:
     since = latest.get("firstTimestamp") or workload["metadata"].get("creationTimestamp")
     failure = {"type": "ReplicaFailure", "status": "True", "message": message, "lastTransitionTime": since}
     return workload | {"status": status_of(workload) | {"conditions": [failure]}}
-
-
-def _group(obj: Object) -> str:
-    return label(obj, names.REPLICA_LABEL)

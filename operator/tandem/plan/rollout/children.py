@@ -149,7 +149,7 @@ def frees_capacity(snapshot: Snapshot) -> bool:
     }
     return any(
         role_of(pod) in names.ROLES
-        and (is_deleting(pod) or (pool_revision(pod), label(pod, names.REPLICA_LABEL)) not in running)
+        and (is_deleting(pod) or (pool_revision(pod), replicas.group_of(pod)) not in running)
         and count_pods.holds_capacity(pod, snapshot)
         for pod in snapshot.pods
     )

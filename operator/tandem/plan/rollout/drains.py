@@ -11,7 +11,7 @@ from typing import Final
 
 from tandem.api import names
 from tandem.api.status import ConditionType
-from tandem.kube.objects import Object, instant, is_deleting, is_ready, label, name_of, node_of, role_of
+from tandem.kube.objects import Object, instant, is_deleting, is_ready, name_of, node_of, role_of
 from tandem.plan.observe import reasons, replicas
 from tandem.plan.observe.diagnosis import diagnose_pod, diagnose_workload
 from tandem.plan.observe.finding import Finding, Level
@@ -83,7 +83,7 @@ def _last_replica(pool: PoolRevision, snapshot: Snapshot) -> LastReplica | None:
     is_rolling |= any(pool_revision(own[0]) != pool for own in live)
     if successor:
         # A ReplicaSet would remove the newer pod, so only a group can go without waiting for its eviction.
-        is_group = bool(label(last[0], names.REPLICA_LABEL))
+        is_group = bool(replicas.group_of(last[0]))
         spare = Spare(pool, last, asked[pool] > 1, is_kept=not is_group or successor in leaving)
         stage, cause = Stage.SUCCEEDED, ""
     else:
@@ -102,7 +102,7 @@ def _live_replicas(role: str, snapshot: Snapshot) -> list[Replica]:
         own
         for each in found
         for own in each
-        if not any(map(is_deleting, own)) and label(own[0], names.REPLICA_LABEL) in made
+        if not any(map(is_deleting, own)) and replicas.group_of(own[0]) in made
     ]
 
 
@@ -126,7 +126,7 @@ def _hindrance(role: str, successors: Sequence[Replica], snapshot: Snapshot) -> 
         return refusal.headline
     pods = [pod for replica in successors for pod in replica]
     # A group is not made while another has no nodes.
-    for pod in pods or [pod for pod in snapshot.pods if label(pod, names.REPLICA_LABEL) and is_refused(pod)]:
+    for pod in pods or [pod for pod in snapshot.pods if replicas.group_of(pod) and is_refused(pod)]:
         age = snapshot.now - instant(pod["metadata"].get("creationTimestamp"))
         if age < SETTLES_WITHIN or is_waiting(pod, snapshot):
             continue

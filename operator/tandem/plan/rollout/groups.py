@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Final
 
-from tandem.api import names
-from tandem.kube.objects import Object, is_deleting, label, name_of, node_of
+from tandem.kube.objects import is_deleting, name_of, node_of
 from tandem.plan.observe import replicas
 from tandem.plan.observe.nodes import is_leaving, is_lost
 from tandem.plan.observe.snapshot import Snapshot
@@ -25,7 +24,9 @@ def number(group: str) -> int:
 class Groups:
     def __init__(self, snapshot: Snapshot, spares: Sequence[Spare]) -> None:
         self._nodes, self._reports = snapshot.nodes, snapshot.reports
-        self._pods = {_group(own[0]): own for found in by_replica(snapshot.pods).values() for own in found}
+        self._pods = {
+            replicas.group_of(own[0]): own for found in by_replica(snapshot.pods).values() for own in found
+        }
         self._lost = {
             group
             for group, own in self._pods.items()
@@ -82,7 +83,3 @@ class Groups:
         stays = not any(is_leaving(pod, self._nodes) for pod in own)
         stake = self._reports.stake(f"{group}-0")
         return group not in self._lost, replicas.ready(own).total(), is_placed, stays, *stake, -number(group)
-
-
-def _group(pod: Object) -> str:
-    return label(pod, names.REPLICA_LABEL)

@@ -6,8 +6,7 @@ another number: a StatefulSet would wait for ever to use the lost pod's name aga
 
 from collections.abc import Iterator, Sequence
 
-from tandem.api import names
-from tandem.kube.objects import Object, is_deleting, label, name_of
+from tandem.kube.objects import Object, is_deleting, name_of
 from tandem.plan.observe import replicas
 from tandem.plan.observe.diagnosis import is_over_quota
 from tandem.plan.observe.nodes import is_lost
@@ -31,7 +30,7 @@ def lost_replicas(snapshot: Snapshot, rollout: RolloutTarget) -> Iterator[Spare]
         others = [own for own in found if lost.isdisjoint(map(name_of, own))]
         for own in (own for own in found if not lost.isdisjoint(map(name_of, own))):
             is_whole = not any(map(is_deleting, own))
-            if group := label(own[0], names.REPLICA_LABEL):
+            if group := replicas.group_of(own[0]):
                 size = rollout.kept_up[pool].replicas
                 is_kept = group in made and is_whole and _is_worth_keeping(own, others, pool, size, snapshot)
                 yield Spare(pool, own, group in made, is_kept)

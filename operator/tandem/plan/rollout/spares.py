@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tandem.api import names
-from tandem.kube.objects import Object, label, name_of
+from tandem.kube.objects import Object, name_of
+from tandem.plan.observe.replicas import group_of
 from tandem.plan.observe.snapshot import Snapshot
 from tandem.plan.rollout.counts import PoolRevision
 
@@ -24,7 +24,7 @@ class Spare:
     @property
     def group(self) -> str:
         """The name of its StatefulSet, if it is a replica on several nodes."""
-        return label(self.pods[0], names.REPLICA_LABEL) if self.pods else ""
+        return group_of(self.pods[0]) if self.pods else ""
 
 
 def without_spares(snapshot: Snapshot, spares: Sequence[Spare]) -> Snapshot:

@@ -42,6 +42,11 @@ class RolloutTarget:
         return {role: each for role, each in self.spec_revisions.items() if self.last_good.get(role) != each}
 
     @property
+    def is_paired(self) -> bool:
+        """Whether both pools are to have replicas."""
+        return len(self.pools) == 2 and all(each.replicas for each in self.pools.values())
+
+    @property
     def kept_up(self) -> dict[PoolRevision, PoolTarget]:
         """The revisions whose replicas are repaired and scaled."""
         pools = (*self.pools.items(), *(self.canary.stable.items() if self.canary else ()))

@@ -7,7 +7,7 @@ from typing import Final
 
 from tandem.api import names
 from tandem.api.status import ConditionType, Failure, RolloutStatus
-from tandem.kube.objects import Object, instant, label, name_of, role_of, status_of
+from tandem.kube.objects import Object, instant, name_of, role_of, status_of
 from tandem.plan.observe import reasons
 from tandem.plan.observe.crashes import last_exit
 from tandem.plan.observe.diagnosis import containers
@@ -15,6 +15,7 @@ from tandem.plan.observe.finding import Finding, Level
 from tandem.plan.observe.kv_transfer import broken_pair, current_pairs
 from tandem.plan.observe.nodes import disrupted_at
 from tandem.plan.observe.placement import gates, is_waiting
+from tandem.plan.observe.replicas import group_of
 from tandem.plan.observe.snapshot import Snapshot
 from tandem.plan.rollout.canary.progress import CanaryProgress, as_failed, canary_progress, no_room
 from tandem.plan.rollout.children import Plan
@@ -142,8 +143,7 @@ def _has_succeeded(plan: Plan, readiness: Readiness) -> bool:
         return False
     if not targets["decode"].replicas:  # nothing has been tried, so what is known to be good is kept
         return not plan.rollout.last_good
-    paired = len(targets) == 2 and targets["prefill"].replicas > 0
-    healthy = {rev.role: rev.proven if paired else rev.ready for rev in plan.new}
+    healthy = {rev.role: rev.proven if plan.rollout.is_paired else rev.ready for rev in plan.new}
     # An unschedulable replica says nothing against its revision.
     return not readiness.findings or (
         all(healthy[role] for role, target in targets.items() if target.replicas)
@@ -232,7 +232,7 @@ def _crash(replica: Sequence[Object], plan: Plan, readiness: Readiness) -> Findi
 
 def _had_its_group(pod: Object, replica: Sequence[Object], plan: Plan) -> bool:
     """Whether the run that ended had today's pods beside it. An engine that loses one stalls or exits."""
-    if not label(pod, names.REPLICA_LABEL):
+    if not group_of(pod):
         return True
     starts = [status_of(each).get("startTime") for each in replica]
     if len(replica) < plan.frozen[role_of(pod)].group_size or not all(starts):

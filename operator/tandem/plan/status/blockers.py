@@ -13,6 +13,9 @@ from tandem.plan.observe.replicas import WORKLOADS
 from tandem.plan.rollout.children import Plan
 from tandem.render import gangs
 
+# For a blocker whose end no watch tells of, such as an unlabelled object going away.
+RETRY_AFTER: Final = 10.0
+
 _NO_IMAGE_VOLUMES: Final = Finding(
     Level.STUCK,
     reasons.MISSING_INTEGRATION,

@@ -5,10 +5,10 @@ from typing import Final
 
 from tandem.api import names
 from tandem.api.status import PoolStatus, Restart, Status
-from tandem.kube.objects import label, name_of, revision_of, role_of
+from tandem.kube.objects import name_of, revision_of, role_of
 from tandem.plan.observe.acceptance import is_unchanged, spec_digest
 from tandem.plan.observe.finding import Finding
-from tandem.plan.observe.replicas import leaders
+from tandem.plan.observe.replicas import group_of, leaders
 from tandem.plan.observe.snapshot import Snapshot
 from tandem.plan.rollout.children import Plan
 from tandem.plan.rollout.readiness import Readiness
@@ -76,7 +76,7 @@ def _pool_status(
     target = plan.rollout.spec_revisions.get(role) if plan else snapshot.status.pool(role).target_revision
     own = [pod for pod in leaders(readiness.pods) if role_of(pod) == role]
     selector = names.selector(name_of(snapshot.resource), role)
-    if any(label(pod, names.REPLICA_LABEL) for pod in own):  # an HPA counts these pods as replicas
+    if any(group_of(pod) for pod in own):  # an HPA counts these pods as replicas
         selector += f",{names.RANK_LABEL}=0"
     return PoolStatus(
         desired=size,

@@ -53,8 +53,7 @@ def canary_counts(rollout: RolloutTarget, revisions: Sequence[RevisionCounts]) -
 
 def healthy_replicas(rollout: RolloutTarget, rev: RevisionCounts) -> int:
     """One that has just served counts too, so that a hiccup moves no GPU."""
-    is_paired = len(rollout.pools) == 2 and all(each.replicas for each in rollout.pools.values())
-    return (rev.proven if is_paired else rev.ready) + rev.recently_ready
+    return (rev.proven if rollout.is_paired else rev.ready) + rev.recently_ready
 
 
 def share_of(replicas: int, percent: int) -> int:
