@@ -147,6 +147,13 @@ class Flags:
                 yield Fault(path, f"{entry.name} may not be set in env", self.owned_variables[entry.name])
 
 
+def arg_entries(service: Service) -> Iterator[tuple[str, str]]:
+    """Each word of the service's and the pools' args, with its path."""
+    for base, words in service.arg_lists():
+        for index, word in enumerate(words):
+            yield f"{base}[{index}]", word
+
+
 def is_negated(word: str, flag: str) -> bool:
     """Whether a word that names the flag turns it off."""
     spelled = word.partition("=")[0].replace("_", "-")

@@ -138,6 +138,9 @@ def is_set(fields: Fields, name: str) -> bool:
 
 # Building a continuation.
 
+COMPLETION_DEFAULTS: Final = {"max_tokens": raw(16)}  # OpenAI's, which vLLM and SGLang follow
+SAMPLE_QUESTION: Final = {"role": "user", "content": "Hi"}  # for testing how a chat template behaves
+
 
 def value_of(fields: Fields, name: str, kind: Any) -> Any:
     """None if the field is absent or null."""
@@ -198,6 +201,11 @@ def response_items(fields: Fields) -> msgspec.Raw:
     """A response's `input`, as an array."""
     given = fields["input"]
     return raw([{"role": "user", "content": given}]) if start_of(given).startswith(b'"') else given
+
+
+async def tokenize(text: str, ask: Ask) -> list[int]:
+    """With the /tokenize route of vLLM and SGLang."""
+    return list((await ask(b"/tokenize", {"prompt": text, "add_special_tokens": False}))["tokens"])
 
 
 def picked(fields: Fields, names: Collection[str]) -> Fields:

@@ -13,7 +13,6 @@ _GRAMMARS: Final = ("grammar", "json_schema")
 _PLAIN: Final = {"n_cmpl": NULL_OR_ONE, "return_progress": NULL_OR_FALSE, "verbose": NULL_OR_FALSE}
 _LIMITS: Final = ("n_predict", "max_output_tokens", "max_completion_tokens", "max_tokens")
 _SHAPE_THE_TURN: Final = ("chat_template_kwargs", "reasoning_format", "reasoning_effort")
-_QUESTION: Final = {"role": "user", "content": "Hi"}
 
 
 class Prefill:
@@ -69,7 +68,7 @@ async def _whole_thought(fields: Fields, sent: Sent, ask: Ask) -> str:
 
 async def _render(fields: Fields, ask: Ask, *answer: object) -> str:
     """A short conversation stands in for the client's: this route takes only the chat format."""
-    body = {**resuming.picked(fields, _SHAPE_THE_TURN), "messages": [_QUESTION, *answer]}
+    body = {**resuming.picked(fields, _SHAPE_THE_TURN), "messages": [resuming.SAMPLE_QUESTION, *answer]}
     return str((await ask(b"/apply-template", body))["prompt"])
 
 

@@ -6,7 +6,7 @@ from tandem.api.names import Role
 from tandem.api.service import Service
 from tandem.engines.llamacpp.cache_types import KEYS, VALUES, type_of
 from tandem.engines.llamacpp.flags import FLAGS
-from tandem.engines.llamacpp.launch import context, launch, slots
+from tandem.engines.llamacpp.launch import launch, slot_length, slots
 from tandem.engines.sizing import Batch, Sizing
 
 # A quantized type stores 32 values, and their scale, in one block.
@@ -35,7 +35,7 @@ def sizing(service: Service, role: Role) -> Sizing:
         gguf=True,
         pipeline=1 if on_cpu else service.gpu_count(role),  # it splits by layer
         batches=(Batch(tokens=_MICRO_BATCH),),
-        length=context(service, role) // slots(service, role),
+        length=slot_length(service),
         any_length=True,
         overflow="host" if not on_cpu else "nowhere" if resident else "disk",
         kv_bytes=key,

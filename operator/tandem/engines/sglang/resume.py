@@ -12,7 +12,6 @@ _PLAIN: Final = {
     **dict.fromkeys(("return_token_ids", "return_hidden_states", "continue_final_message"), NULL_OR_FALSE),
 }
 _LIMITS: Final = ("max_completion_tokens", "max_tokens")
-_COMPLETION_DEFAULTS: Final = {"max_tokens": raw(16)}
 
 
 class FinalMessage:
@@ -33,7 +32,7 @@ class FinalMessage:
         if path == resuming.COMPLETIONS:
             first = resuming.text_prompt(fields)
             moved = await _count(first + kept, ask) - await _count(first, ask)
-            fields = _COMPLETION_DEFAULTS | fields | {"prompt": raw(first + kept)}
+            fields = resuming.COMPLETION_DEFAULTS | fields | {"prompt": raw(first + kept)}
         else:
             resuming.refuse_own_prefill(fields["messages"])
             moved = await _count(kept, ask)
@@ -47,4 +46,4 @@ class FinalMessage:
 
 
 async def _count(text: str, ask: Ask) -> int:
-    return len((await ask(b"/tokenize", {"prompt": text, "add_special_tokens": False}))["tokens"])
+    return len(await resuming.tokenize(text, ask))

@@ -9,6 +9,7 @@ from tandem.api.rules import Rule
 from tandem.api.service import Service
 from tandem.engines import host
 from tandem.engines.capabilities import refused
+from tandem.engines.flags import arg_entries
 from tandem.engines.triton import launch
 from tandem.engines.triton.flags import BOTH, FLAGS, FRONT_END_ONLY, HISTORY
 from tandem.engines.triton.repository import MAIN, MOST_RANKS, Repository, settings
@@ -165,18 +166,17 @@ def grpc_needs_no_proxy(service: Service) -> Iterator[Fault]:
 
 def args_suit_the_program(service: Service) -> Iterator[Fault]:
     openai = settings(service).frontend == "openai"
-    for base, words in service.arg_lists():
-        for index, word in enumerate(words):
-            path, flag = f"{base}[{index}]", FLAGS.name(word) or ""
-            if word == ":":
-                yield Fault(path, "mpirun would take it for the start of another program", "remove it")
-            elif not HISTORY.knows(flag) or flag in FLAGS.owned:
-                continue
-            elif "_" in word.partition("=")[0]:
-                yield Fault(path, "Triton's flags have no underscores", f"write {flag}")
-            elif flag not in BOTH and (flag in FRONT_END_ONLY) != openai:
-                runs = "the OpenAI front end" if openai else "tritonserver"
-                yield Fault(path, f"{runs} has no flag {flag}", f"remove it, or change {BASE}.frontend")
+    for path, word in arg_entries(service):
+        flag = FLAGS.name(word) or ""
+        if word == ":":
+            yield Fault(path, "mpirun would take it for the start of another program", "remove it")
+        elif not HISTORY.knows(flag) or flag in FLAGS.owned:
+            continue
+        elif "_" in word.partition("=")[0]:
+            yield Fault(path, "Triton's flags have no underscores", f"write {flag}")
+        elif flag not in BOTH and (flag in FRONT_END_ONLY) != openai:
+            runs = "the OpenAI front end" if openai else "tritonserver"
+            yield Fault(path, f"{runs} has no flag {flag}", f"remove it, or change {BASE}.frontend")
 
 
 RULES: Final[tuple[Rule, ...]] = (

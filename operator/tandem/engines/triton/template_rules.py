@@ -13,6 +13,7 @@ from tandem.engines.triton.repository import (
     DRAFT,
     ENCODERS,
     MAIN,
+    PAIR,
     PHASES,
     Repository,
     draft_engine,
@@ -45,7 +46,7 @@ _OWNED: Final = {
 }
 _ABSENT: Final = {
     DRAFT: "set spec.engine.speculative, with the method draft",
-    **dict.fromkeys((*PHASES, "disaggregated_serving_bls"), "set spec.engine.triton.disaggregated to true"),
+    **dict.fromkeys((*PHASES, PAIR), "set spec.engine.triton.disaggregated to true"),
 }
 
 

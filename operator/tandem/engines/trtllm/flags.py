@@ -6,7 +6,7 @@ from typing import Final
 
 from tandem.api.faults import Fault
 from tandem.api.service import Service
-from tandem.engines.flags import ADDRESS, PLAIN_HTTP, SERVED_NAME, Flags
+from tandem.engines.flags import ADDRESS, PLAIN_HTTP, SERVED_NAME, Flags, arg_entries
 from tandem.engines.history import History
 
 HISTORY: Final = History(title="TensorRT-LLM", package="tandem.engines.trtllm", replacements={})
@@ -61,12 +61,11 @@ def flags_exist(service: Service) -> Iterator[Fault]:
     version = service.engine_version
     if newer := HISTORY.version_fault(version):
         yield newer
-    for base, words in service.arg_lists():
-        for index, word in enumerate(words):
-            flag, path = word.partition("=")[0], f"{base}[{index}]"
-            if not re.fullmatch(r"--?[A-Za-z][-\w]{0,100}", flag) or FLAGS.among(word, FLAGS.owned):
-                continue
-            if "-" in flag[2:] and HISTORY.knows(spelled := "--" + flag[2:].replace("-", "_")):
-                yield Fault(path, "trtllm-serve spells this flag with underscores", f"write {spelled}")
-            elif fault := HISTORY.flag_fault(path, flag, version, abbreviates=False):
-                yield fault
+    for path, word in arg_entries(service):
+        flag = word.partition("=")[0]
+        if not re.fullmatch(r"--?[A-Za-z][-\w]{0,100}", flag) or FLAGS.among(word, FLAGS.owned):
+            continue
+        if "-" in flag[2:] and HISTORY.knows(spelled := "--" + flag[2:].replace("-", "_")):
+            yield Fault(path, "trtllm-serve spells this flag with underscores", f"write {spelled}")
+        elif fault := HISTORY.flag_fault(path, flag, version, abbreviates=False):
+            yield fault

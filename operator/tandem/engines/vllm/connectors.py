@@ -46,7 +46,7 @@ class VllmConnector(Connector, ABC):
 
 class Nixl(VllmConnector):
     def config(self, service: Service, role: Role, transfer: Transfer) -> Config:
-        lease = {"kv_lease_duration": int(seconds(transfer.lease))}
+        lease = {"kv_lease_duration": self.lease(transfer)}
         config = connector_config("NixlConnector", _kv_role(role), lease, transfer.extra)
         return config | ({"kv_buffer_device": "cpu"} if service.vendor(role) == "none" else {})
 

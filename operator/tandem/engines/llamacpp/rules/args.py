@@ -5,6 +5,7 @@ from typing import Final
 
 from tandem.api.faults import Fault, warning
 from tandem.api.service import Service
+from tandem.engines.flags import arg_entries
 from tandem.engines.llamacpp import extras
 from tandem.engines.llamacpp.flags import FLAGS
 from tandem.engines.llamacpp.history import HISTORY
@@ -13,12 +14,11 @@ _ADAPTER_FLAGS: Final = ("--lora", "--lora-scaled", "--lora-init-without-apply")
 
 
 def values_are_items_of_their_own(service: Service) -> Iterator[Fault]:
-    for base, words in service.arg_lists():
-        for index, word in enumerate(words):
-            flag, equals, _ = word.partition("=")
-            if equals and FLAGS.history.knows(FLAGS.name(flag) or "") and not FLAGS.among(word, FLAGS.owned):
-                reason, fix = f"llama.cpp does not take {flag}=VALUE", "write flag and value as two items"
-                yield Fault(f"{base}[{index}]", reason, fix, HISTORY.severity(service.engine_version))
+    for path, word in arg_entries(service):
+        flag, equals, _ = word.partition("=")
+        if equals and FLAGS.history.knows(FLAGS.name(flag) or "") and not FLAGS.among(word, FLAGS.owned):
+            reason, fix = f"llama.cpp does not take {flag}=VALUE", "write flag and value as two items"
+            yield Fault(path, reason, fix, HISTORY.severity(service.engine_version))
 
 
 def a_tensor_split_has_flash_attention(service: Service) -> Iterator[Fault]:
@@ -36,10 +36,9 @@ def a_tensor_split_has_flash_attention(service: Service) -> Iterator[Fault]:
 def extras_are_stated_once(service: Service) -> Iterator[Fault]:
     derived = dict.fromkeys(_ADAPTER_FLAGS if service.spec.model.adapters else (), "spec.model.adapters")
     derived |= dict.fromkeys(extras.speculation(service), "spec.engine.speculative")
-    for base, words in service.arg_lists():
-        for index, word in enumerate(words):
-            if flag := FLAGS.among(word, derived):
-                yield Fault(f"{base}[{index}]", f"{flag} is derived from {derived[flag]}", "keep one of them")
+    for path, word in arg_entries(service):
+        if flag := FLAGS.among(word, derived):
+            yield Fault(path, f"{flag} is derived from {derived[flag]}", "keep one of them")
 
 
 def the_task_decides_on_ranking(service: Service) -> Iterator[Fault]:

@@ -26,9 +26,7 @@ def fields_have_a_meaning(service: Service) -> Iterator[Fault]:
             (service.gpu_path(role, "memoryFraction"), fraction, "sizes its memory from model.maxLength"),
             (f"spec.{role}.batching.chunkedPrefill", chunked is False, "always splits long prompts"),
         ]
-    for path, is_set, reason in fields:
-        if is_set:
-            yield Fault(path, f"llama.cpp {reason}", "remove the field")
+    yield from refused(_TITLE, fields)
 
 
 def fields_of_other_engines_are_unset(service: Service) -> Iterator[Fault]:

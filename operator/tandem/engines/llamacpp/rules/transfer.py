@@ -7,6 +7,7 @@ from tandem.api.faults import Fault, warning
 from tandem.api.service import Service
 from tandem.engines import layout
 from tandem.engines.capabilities import refused
+from tandem.engines.flags import arg_entries
 from tandem.engines.llamacpp.flags import FLAGS, PAIR_FLAGS
 from tandem.engines.llamacpp.launch import slots
 
@@ -54,13 +55,12 @@ def fields_suit_slot_files(service: Service) -> Iterator[Fault]:
 
 
 def flags_suit_slot_files(service: Service) -> Iterator[Fault]:
-    for base, words in service.arg_lists() if service.transfer else ():
-        for index, word in enumerate(words):
-            if (flag := FLAGS.among(word, _UNFIT)) and not word.startswith("--no-"):
-                yield Fault(f"{base}[{index}]", f"with {flag}, llama.cpp {_UNFIT[flag]}", _OR_ONE_POOL)
-            elif base != "spec.engine.args" and (flag := FLAGS.among(word, _CUMULATIVE)):
-                reason = f"{flag} changes the KV, which both pools must share"
-                yield Fault(f"{base}[{index}]", reason, "move it to spec.engine.args")
+    for path, word in arg_entries(service) if service.transfer else ():
+        if (flag := FLAGS.among(word, _UNFIT)) and not word.startswith("--no-"):
+            yield Fault(path, f"with {flag}, llama.cpp {_UNFIT[flag]}", _OR_ONE_POOL)
+        elif not path.startswith("spec.engine.") and (flag := FLAGS.among(word, _CUMULATIVE)):
+            reason = f"{flag} changes the KV, which both pools must share"
+            yield Fault(path, reason, "move it to spec.engine.args")
 
 
 def pools_share_their_layout(service: Service) -> Iterator[Fault]:
@@ -68,10 +68,9 @@ def pools_share_their_layout(service: Service) -> Iterator[Fault]:
 
 
 def no_projector_is_asked_for(service: Service) -> Iterator[Fault]:
-    for base, words in service.arg_lists() if service.transfer else ():
-        for index, word in enumerate(words):
-            if FLAGS.among(word, _PROJECTOR) and not word.startswith("--no-"):
-                yield warning(f"{base}[{index}]", f"llama.cpp {_UNFIT['--mmproj']}", _OR_ONE_POOL)
+    for path, word in arg_entries(service) if service.transfer else ():
+        if FLAGS.among(word, _PROJECTOR) and not word.startswith("--no-"):
+            yield warning(path, f"llama.cpp {_UNFIT['--mmproj']}", _OR_ONE_POOL)
 
 
 def pools_load_the_same_file(service: Service) -> Iterator[Fault]:

@@ -6,6 +6,7 @@ from typing import Final
 
 from tandem.api.faults import Fault
 from tandem.api.service import Service
+from tandem.engines.flags import arg_entries
 from tandem.engines.sglang.flags import FLAGS, HISTORY
 from tandem.engines.sglang.launch import derived
 
@@ -19,11 +20,10 @@ def flags_exist(service: Service) -> Iterator[Fault]:
 
 
 def flags_are_spelled_with_dashes(service: Service) -> Iterator[Fault]:
-    for base, words in service.arg_lists():
-        for index, word in enumerate(words):
-            flag = word.partition("=")[0]
-            if "_" in flag and HISTORY.knows(dashed := flag.replace("_", "-")):
-                yield Fault(f"{base}[{index}]", "SGLang's flags have no underscores", f"write {dashed}")
+    for path, word in arg_entries(service):
+        flag = word.partition("=")[0]
+        if "_" in flag and HISTORY.knows(dashed := flag.replace("_", "-")):
+            yield Fault(path, "SGLang's flags have no underscores", f"write {dashed}")
 
 
 def args_leave_the_fields_in_effect(service: Service) -> Iterator[Fault]:

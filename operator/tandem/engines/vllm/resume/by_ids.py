@@ -22,7 +22,6 @@ from tandem.engines.fields import TRUE, Fields, is_true, raw
 from tandem.engines.resuming import Ask, CannotResume, Continuation, Mark, Obstacle, Output, Sent
 
 _LIMITS: Final = ("max_completion_tokens", "max_tokens")
-_COMPLETION_DEFAULTS: Final = {"max_tokens": raw(16)}
 _COMPARED: Final = 64  # characters
 _MOST_BIASES: Final = 1024  # with more, the GPU's model runner raises an error
 _PROSE: Final = re.compile(r"""[\w\s.,;:!?'"()*#=+-]*""")  # no marker is made of these alone
@@ -46,7 +45,7 @@ async def continuation(path: bytes, fields: Fields, sent: Sent, ask: Ask, tries:
         raise CannotResume(Obstacle.UNSUPPORTED, "the client would get some tokens twice")
     prompt = b"[%b%b%b" % (sent.prompt_ids, b"," if ids else b"", msgspec.json.encode(ids)[1:])
     if path == resuming.COMPLETIONS:
-        fields = _COMPLETION_DEFAULTS | fields
+        fields = resuming.COMPLETION_DEFAULTS | fields
         edits = {"prompt": Raw(prompt)}
     else:
         edits = {"kv_transfer_params": Raw(b'{"prompt_token_ids":%b}' % prompt)}

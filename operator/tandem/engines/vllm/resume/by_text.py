@@ -11,7 +11,6 @@ from tandem.engines.resuming import Ask, CannotResume, Continuation, Obstacle, S
 
 _SHAPE_THE_TURN: Final = ("model", "chat_template_kwargs", "reasoning")
 _BILLING_HINT: Final = "x-anthropic-billing-header"  # vLLM drops a system block that begins so
-_QUESTION: Final = {"role": "user", "content": "Hi"}
 _WORD: Final = "Hello"
 
 
@@ -39,7 +38,7 @@ async def of_message(fields: Fields, sent: Sent, ask: Ask) -> Continuation:
     prompt = (await ask(b"/tokenize", chat))["tokens"]
     if len(prompt) != sent.prompt_tokens:
         raise CannotResume(Obstacle.CHECK, "the prompt has another length than it had")
-    made = await _tokenize(kept, ask)
+    made = await resuming.tokenize(kept, ask)
     rest, is_spent = resuming.lowered(fields, ["max_tokens"], len(made))
     rest["kv_transfer_params"] = raw({"prompt_token_ids": prompt + made})
     return Continuation(rest, len(made), overlap, len(prompt) + len(made), is_spent)
@@ -69,9 +68,9 @@ async def of_response(fields: Fields, sent: Sent, ask: Ask) -> Continuation:
     items = resuming.response_items(fields)
     resuming.refuse_own_prefill(items)
     added = await _input_tokens(fields, ask, _unfinished(_WORD)) - await _input_tokens(fields, ask)
-    if added != len(await _tokenize(_WORD, ask)):
+    if added != len(await resuming.tokenize(_WORD, ask)):
         raise CannotResume(Obstacle.CHECK, "its template does not continue an unfinished message")
-    moved = len(await _tokenize(kept, ask))
+    moved = len(await resuming.tokenize(kept, ask))
     rest, is_spent = resuming.lowered(fields, ["max_output_tokens"], moved)
     rest["input"] = resuming.appended(items, _unfinished(kept))
     return Continuation(rest, moved, overlap, is_spent=is_spent)
@@ -84,10 +83,6 @@ def _unfinished(text: str) -> object:
 
 async def _input_tokens(fields: Fields, ask: Ask, *answer: object) -> int:
     """Of a short conversation. The route tells a prompt's length only at the end of its answer."""
-    body = {"input": [_QUESTION, *answer], "max_output_tokens": 1, "store": False}
+    body = {"input": [resuming.SAMPLE_QUESTION, *answer], "max_output_tokens": 1, "store": False}
     whole = await ask(resuming.RESPONSES, {**resuming.picked(fields, _SHAPE_THE_TURN), **body})
     return int(whole["usage"]["input_tokens"])
-
-
-async def _tokenize(text: str, ask: Ask) -> list[int]:
-    return list((await ask(b"/tokenize", {"prompt": text, "add_special_tokens": False}))["tokens"])

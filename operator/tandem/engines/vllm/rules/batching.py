@@ -23,7 +23,7 @@ def unchunked_prompts_fit_a_step(service: Service) -> Iterator[Fault]:
     for role in service.roles:
         batching = service.pool(role).batching
         # Before 0.8 it is off unless the context is long, or a variable chooses the V1 engine.
-        usually_off = release(service) < (0, 8) and (length or 0) <= 32768
+        usually_off = release(service) < (0, 8) and (length or 0) <= _LONG_CONTEXT
         chosen = any(entry.name == "VLLM_USE_V1" for entry in service.env(role))
         off = usually_off and not chosen if batching.chunked_prefill is None else not batching.chunked_prefill
         if off and batching.max_tokens and batching.max_tokens < (length or 0):
