@@ -12,9 +12,8 @@ from tandem.units import amount, quantity
 
 SHARED_MEMORY_PER_GPU: Final = 1 << 30  # message queues and the collective library's buffers
 PROCESS_MEMORY_PER_GPU: Final = 2 << 30
-MODULES_CACHE: Final = (
-    f"{HOME_MOUNT}/modules"  # not in the shared cache: a model's code is copied with no lock
-)
+# Not in the shared cache: a model's code is copied with no lock.
+MODULES_CACHE: Final = f"{HOME_MOUNT}/modules"
 DISK_TIER_MOUNT: Final = "/var/lib/tandem/kv"
 # Above the time for which a sidecar keeps an idle connection, so that the engine never closes one first.
 KEEP_ALIVE_SECONDS: Final = 75

@@ -175,7 +175,7 @@ def last_item(items: msgspec.Raw) -> Fields:
     return read_object(found[-1])
 
 
-def refuse_own_prefill(items: msgspec.Raw) -> None:
+def refuse_last_assistant_message(items: msgspec.Raw) -> None:
     """With ours after it, the client's own start of the answer would become a turn that has ended."""
     if value_of(last_item(items), "role", str) == "assistant":
         raise CannotResume(Obstacle.UNSUPPORTED, "the last message is the assistant's")

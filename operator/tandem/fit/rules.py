@@ -8,7 +8,7 @@ from tandem.api.faults import Fault, Severity, warning
 from tandem.fit.memory import PoolFit, PoolModel, estimate, longest, size
 from tandem.fit.model import ModelShape
 
-_DOUBT: Final = 0.05  # of the weights, where the files do not give their exact size
+_UNCERTAINTY: Final = 0.05  # of the weights, where the files do not give their exact size
 _GPUS_PER_NODE: Final = 8
 _MOST_STAGES: Final = 16
 _OVERFLOW: Final = {
@@ -28,7 +28,7 @@ def heads_divide(pool: PoolModel) -> Iterator[Fault]:
     shape, tensor = pool.shape, pool.sizing.tensor
     if heads := _undivided(shape, tensor):
         sizes = ", ".join(str(each) for each in range(1, 65) if _divides(shape, each))
-        fix = f"use one of {sizes}" + (f"; {advice}" if (advice := _smallest(pool)) else "")
+        fix = f"use one of {sizes}" + (f"; {advice}" if (advice := _smallest_split_advice(pool)) else "")
         reason = f"the model's {heads} cannot be divided between {tensor} GPUs"
         yield Fault(f"spec.{pool.role}.parallelism.tensor", reason, fix)
 
@@ -77,11 +77,12 @@ def _weights_do_not_fit(pool: PoolModel, fit: PoolFit) -> Fault | None:
         return None
     what = "weights and KV cache" if sizing.cache else "weights"
     reason = (
-        f"the model does not fit: its {what} take {size(total)}{_each(pool)}, and {size(usable)} is usable"
+        f"the model does not fit: its {what} take {size(total)}{_on_each_gpu(pool)}, "
+        f"and {size(usable)} is usable"
     )
     most = usable if sizing.certain else fit.memory
-    certain = sizing.overflow == "nowhere" and total - _doubt(pool, fit) > most
-    return Fault(_path(pool), reason + _OVERFLOW[sizing.overflow], _more(pool), _severity(certain))
+    certain = sizing.overflow == "nowhere" and total - _uncertain_bytes(pool, fit) > most
+    return Fault(_path(pool), reason + _OVERFLOW[sizing.overflow], _memory_advice(pool), _severity(certain))
 
 
 def _cache_is_too_small(pool: PoolModel, fit: PoolFit) -> Fault | None:
@@ -89,14 +90,15 @@ def _cache_is_too_small(pool: PoolModel, fit: PoolFit) -> Fault | None:
     if fit.cache is None or not fit.length or (needed := fit.peak * sizing.reserved_requests) <= fit.cache:
         return None
     reason = (
-        f"{_requests(pool, fit)} would take {size(needed)} of KV cache{_each(pool)}, "
+        f"{_requests(pool, fit)} would take {size(needed)} of KV cache{_on_each_gpu(pool)}, "
         f"and {pool.role} has {size(fit.cache)}{_OVERFLOW[sizing.overflow]}"
     )
-    fix = "raise the cache's size in args" if sizing.cache else _more(pool)
+    fix = "raise the cache's size in args" if sizing.cache else _memory_advice(pool)
     if tokens := longest(pool, fit.cache, fit.length):
         fix = f"set it to {tokens} or less, or {fix}"
     # The peak depends on defaults that vary by GPU and release, so a refusal does not rest on it.
-    is_short = fit.request * sizing.reserved_requests > fit.cache + (0 if sizing.cache else _doubt(pool, fit))
+    margin = 0 if sizing.cache else _uncertain_bytes(pool, fit)
+    is_short = fit.request * sizing.reserved_requests > fit.cache + margin
     certain = is_short and sizing.certain and sizing.overflow == "nowhere" and not sizing.longest_that_fits
     return Fault("spec.model.maxLength", reason, fix, _severity(certain))
 
@@ -105,19 +107,20 @@ def _little_is_left(pool: PoolModel, fit: PoolFit) -> Fault | None:
     if fit.spare is None or fit.spare >= pool.headroom:
         return None
     reason = (
-        f"only {size(fit.spare)} is left{_each(pool)} for activations and the runtime, "
+        f"only {size(fit.spare)} is left{_on_each_gpu(pool)} for activations and the runtime, "
         f"which may take {size(pool.headroom)}"
     )
-    return warning(_path(pool), reason, _more(pool))
+    return warning(_path(pool), reason, _memory_advice(pool))
 
 
 def _severity(certain: bool) -> Severity:
     return "error" if certain else "warning"
 
 
-def _doubt(pool: PoolModel, fit: PoolFit) -> float:
+def _uncertain_bytes(pool: PoolModel, fit: PoolFit) -> float:
     requantized = pool.sizing.quantized_bytes and not pool.shape.weights.is_quantized(pool.file_bytes)
-    return 0 if pool.file_bytes and not (pool.shape.optional_parts or requantized) else fit.weights * _DOUBT
+    is_exact = pool.file_bytes and not (pool.shape.optional_parts or requantized)
+    return 0 if is_exact else fit.weights * _UNCERTAINTY
 
 
 def _path(pool: PoolModel) -> str:
@@ -125,7 +128,7 @@ def _path(pool: PoolModel) -> str:
     return f"spec.{pool.role}.{field}"
 
 
-def _each(pool: PoolModel) -> str:
+def _on_each_gpu(pool: PoolModel) -> str:
     return "" if pool.on_cpu else " on each GPU"
 
 
@@ -134,8 +137,10 @@ def _requests(pool: PoolModel, fit: PoolFit) -> str:
     return f"{'one request' if count == 1 else f'{count} requests'} of {fit.length} tokens"
 
 
-def _more(pool: PoolModel) -> str:
-    return "raise the limit" if pool.on_cpu else _smallest(pool) or "use larger GPUs, or a quantized model"
+def _memory_advice(pool: PoolModel) -> str:
+    if pool.on_cpu:
+        return "raise the limit"
+    return _smallest_split_advice(pool) or "use larger GPUs, or a quantized model"
 
 
 def _undivided(shape: ModelShape, tensor: int) -> str | None:
@@ -150,7 +155,7 @@ def _divides(shape: ModelShape, tensor: int) -> bool:
     return _undivided(shape, tensor) is None
 
 
-def _smallest(pool: PoolModel) -> str | None:
+def _smallest_split_advice(pool: PoolModel) -> str | None:
     """The fewest GPUs that fit: a tensor split where one will do, since not every pool takes a pipeline."""
     if pool.memory is None or pool.on_cpu:
         return None
@@ -165,13 +170,13 @@ def _smallest(pool: PoolModel) -> str | None:
             else [(sizes[-1], n) for n in range(2, _MOST_STAGES + 1)]
         )
     for tensor, pipeline in splits:
-        if _is_short(pool.split(tensor, pipeline)):
+        if _lacks_memory(pool.split(tensor, pipeline)):
             continue
         if pool.sizing.gguf:
             return f"use the smallest gpu.count that fits: {pipeline}"
         text = f"tensor: {tensor}" + (f", pipeline: {pipeline}" if pipeline > 1 else "")
         wide = tensor * pipeline
-        if pipeline > 1 and _divides(pool.shape, wide) and not _is_short(pool.split(wide, 1)):
+        if pipeline > 1 and _divides(pool.shape, wide) and not _lacks_memory(pool.split(wide, 1)):
             text += f" (or tensor: {wide})"
         if wide > _GPUS_PER_NODE:
             text += f", with nodes: {pipeline if pipeline > 1 else wide // _GPUS_PER_NODE} at 8 GPUs per node"
@@ -179,7 +184,7 @@ def _smallest(pool: PoolModel) -> str | None:
     return None
 
 
-def _is_short(pool: PoolModel) -> bool:
+def _lacks_memory(pool: PoolModel) -> bool:
     whole = dataclasses.replace(pool.sizing, longest_that_fits=False)
     # With a length of auto, advise what gives the model's whole length.
     return (estimate(dataclasses.replace(pool, sizing=whole)).spare or 0) < pool.headroom

@@ -195,8 +195,8 @@ class Hub:
             httpx.InvalidURL,
             OSError,
             ValueError,
-            ImportError,
-        ) as error:  # the last: SOCKS
+            ImportError,  # a SOCKS proxy is set, and httpx lacks the package for it
+        ) as error:
             reason = f"cannot reach the hub at {self._host} ({str(error) or type(error).__name__})"
             raise Unavailable(reason, f"check the network and HF_ENDPOINT, or {_COPY}") from error
 

@@ -1,7 +1,7 @@
 """Declines a model whose description has a key that was not read, and that may shape its cache.
 
-New architectures bring new keys, so these are judged by the words in their names. A false alarm costs a
-verdict, and a miss gives a wrong one, so the first list is wide.
+New architectures bring new keys, so these are judged by the words in their names. A false alarm only
+leaves the fit unchecked, but a miss gives a wrong answer, so `_SUSPECT_WORDS` is broad.
 """
 
 import re

@@ -55,7 +55,7 @@ def estimate(config: Config, layers: int) -> Weights:
     hidden, heads = config.need(*HIDDEN), config.roughly(*HEADS) or 1
     tables = 2 if config.get("tie_word_embeddings") is False else 1
     embedding = config.roughly("vocab_size") * hidden * tables
-    # Not through the config's own reading, which would excuse these keys where no layer has used them.
+    # A copy, so that these keys are not marked as read: unknown_keys must see those that no layer has used.
     plain = Config(config.stated, config.family, config.defaults)
     head_size = plain.roughly("head_dim", "kv_channels") or hidden // heads
     kv_heads = 0 if plain.get("kv_lora_rank") else plain.roughly("num_key_value_heads") or heads

@@ -12,10 +12,10 @@ from tandem.engines.resuming import Ask, CannotResume, Continuation, Obstacle, O
 _GRAMMARS: Final = ("grammar", "json_schema")
 _PLAIN: Final = {"n_cmpl": NULL_OR_ONE, "return_progress": NULL_OR_FALSE, "verbose": NULL_OR_FALSE}
 _LIMITS: Final = ("n_predict", "max_output_tokens", "max_completion_tokens", "max_tokens")
-_SHAPE_THE_TURN: Final = ("chat_template_kwargs", "reasoning_format", "reasoning_effort")
+_TEMPLATE_FIELDS: Final = ("chat_template_kwargs", "reasoning_format", "reasoning_effort")
 
 
-class Prefill:
+class ResumeByText:
     def recording_fields(self, path: bytes, fields: Fields) -> Fields:
         resuming.refuse_what_cannot_resume(fields, _GRAMMARS, _PLAIN)
         return {}
@@ -51,10 +51,10 @@ class Prefill:
 
 def _with_message(path: bytes, fields: Fields, message: dict[str, str]) -> Fields:
     if path != resuming.RESPONSES:
-        resuming.refuse_own_prefill(fields["messages"])
+        resuming.refuse_last_assistant_message(fields["messages"])
         return {"messages": resuming.appended(fields["messages"], message)}
     items = resuming.response_items(fields)
-    resuming.refuse_own_prefill(items)
+    resuming.refuse_last_assistant_message(items)
     part = {"type": "output_text", "text": message["content"]}
     return {"input": resuming.appended(items, {"type": "message", "role": "assistant", "content": [part]})}
 
@@ -68,7 +68,7 @@ async def _whole_thought(fields: Fields, sent: Sent, ask: Ask) -> str:
 
 async def _render(fields: Fields, ask: Ask, *answer: object) -> str:
     """A short conversation stands in for the client's: this route takes only the chat format."""
-    body = {**resuming.picked(fields, _SHAPE_THE_TURN), "messages": [resuming.SAMPLE_QUESTION, *answer]}
+    body = {**resuming.picked(fields, _TEMPLATE_FIELDS), "messages": [resuming.SAMPLE_QUESTION, *answer]}
     return str((await ask(b"/apply-template", body))["prompt"])
 
 

@@ -9,7 +9,7 @@ import msgspec
 from tandem.engines import routes
 from tandem.engines.fields import Fields, raw, start_of
 from tandem.engines.llamacpp.restream import Restream
-from tandem.engines.llamacpp.resume import Prefill
+from tandem.engines.llamacpp.resume import ResumeByText
 from tandem.engines.llamacpp.slots import LlamaSlotFiles
 from tandem.engines.route import Route
 from tandem.engines.wire import Probe, Sample, Series, Wire, WireOptions
@@ -79,7 +79,7 @@ def build(options: Options) -> Wire:
         has_own_queue=False,
         handoff=LlamaSlotFiles(Path(options.slot_dir)) if options.slot_dir else None,
         restream=Restream(),
-        resume=Prefill(),
+        resume=ResumeByText(),
     )
     if not options.adapters:
         return wire

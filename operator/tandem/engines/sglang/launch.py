@@ -30,7 +30,7 @@ BOOTSTRAP_PORT: Final = 8998
 RENDEZVOUS_PORT: Final = 20000  # and the next few, below the ports that the kernel hands out
 GIGABYTE: Final = 10**9  # the unit of --hicache-size
 # For SGLang's own time-outs, which end the server. Compiling can outlast them, so `health` decides instead.
-A_DAY: Final = 24 * 60 * 60
+_DAY_SECONDS: Final = 24 * 60 * 60
 CONNECTORS: Final = (Connector("nixl"), Connector("mooncake"))  # SGLang has the same names for them
 ALGORITHMS: Final = {
     "ngram": "NGRAM",
@@ -182,9 +182,9 @@ def _defaults(service: Service, role: Role) -> dict[str, object]:
     flags: dict[str, object] = {"--enable-cache-report": True}
     shape = service.pool(role).parallelism
     if shape.data == 1:  # among whole copies, SGLang's watchdog finds the one that hangs
-        flags["--watchdog-timeout"] = A_DAY
+        flags["--watchdog-timeout"] = _DAY_SECONDS
     if shape.gpus > 1:  # a rank waits for the other pods, and for the rank that compiles
-        flags["--dist-timeout"] = A_DAY
+        flags["--dist-timeout"] = _DAY_SECONDS
     if service.vendor(role) == "none":
         flags["--device"] = "cpu"
     # One chain of proposals, not a tree.
@@ -218,7 +218,7 @@ def _env(service: Service, role: Role) -> list[EnvVar]:
     variables = host.env(
         service,
         SGLANG_TIMEOUT_KEEP_ALIVE=host.KEEP_ALIVE_SECONDS,
-        SGLANG_WARMUP_TIMEOUT=A_DAY,
+        SGLANG_WARMUP_TIMEOUT=_DAY_SECONDS,
         # Its compilers are not known to be safe from another pod's.
         SGLANG_CACHE_DIR=None if host.shares_its_cache(service) else f"{CACHE_MOUNT}/sglang",
         SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR=disk and host.DISK_TIER_MOUNT,

@@ -34,7 +34,7 @@ class FinalMessage:
             moved = await _count(first + kept, ask) - await _count(first, ask)
             fields = resuming.COMPLETION_DEFAULTS | fields | {"prompt": raw(first + kept)}
         else:
-            resuming.refuse_own_prefill(fields["messages"])
+            resuming.refuse_last_assistant_message(fields["messages"])
             moved = await _count(kept, ask)
             messages = resuming.appended(fields["messages"], {"role": "assistant", "content": kept})
             fields = fields | {"messages": messages, "continue_final_message": TRUE}

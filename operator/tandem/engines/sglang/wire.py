@@ -121,7 +121,7 @@ def _bootstrap_address(host: str, port: int) -> Fields:
 
 
 def build(options: Options) -> Wire:
-    # It generates a token, with a make-believe partner where one is needed, and fails during the warm-up.
+    # It generates a token, with a fake peer where one is needed, and fails during the warm-up.
     probe = Probe(b"/health_generate")
     is_paired = options.bootstrap_port is not None
     private = {f"x-override-{name}" for name in _OVERRIDES} | (

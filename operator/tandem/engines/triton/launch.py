@@ -90,7 +90,7 @@ def served_name(service: Service) -> str:
 
 
 def runs_the_llm_api(service: Service) -> bool:
-    """The back end's model of this name takes no text, so a repository that is called by it is the other."""
+    """A prebuilt engine's `tensorrt_llm` takes no text, so an entry model of that name is the LLM API."""
     return entry_model(service) == MAIN
 
 
@@ -105,7 +105,7 @@ def orchestrates(service: Service) -> bool:
 
 
 def _keeps_the_entrypoint(service: Service) -> bool:
-    """NVIDIA's turns on CUDA's forward compatibility, and runs its arguments. Another image's may not."""
+    """NVIDIA's entrypoint turns on CUDA's forward compatibility and runs its arguments. Others may not."""
     engine = service.spec.engine
     return not engine.command and (not engine.image or bool(_NVIDIAS_IMAGE.fullmatch(engine.image)))
 

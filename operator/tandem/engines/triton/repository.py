@@ -25,7 +25,7 @@ DECODING_MODES: Final = ("medusa", "eagle", "lookahead")
 MOST_RANKS: Final = 64
 
 _BATCH: Final = 64
-_SCRIPTS: Final = 16  # each instance of a scripting model is a process, and holds one request
+_BLS_INSTANCES: Final = 16  # each instance of a BLS model is a process, and holds one request
 
 
 def settings(service: Service) -> Triton:
@@ -163,8 +163,8 @@ class Repository:
             "hf_model_path": tokenizer(service),
             "preprocessing_instance_count": 1,
             "postprocessing_instance_count": 1,
-            "bls_instance_count": _SCRIPTS,
-            "disaggregated_serving_bls_count": _SCRIPTS,
+            "bls_instance_count": _BLS_INSTANCES,
+            "disaggregated_serving_bls_count": _BLS_INSTANCES,
             "triton_backend": "tensorrtllm",
             "batching_strategy": "inflight_fused_batching",
             "kv_cache_free_gpu_mem_fraction": self._fraction(0.8) if drafted else None,

@@ -8,7 +8,7 @@ from tandem.engines.flags import stated
 from tandem.engines.vllm.release import release
 
 RUNNER: Final = (0, 10, 1)
-# For adapters. With vLLM's one, a batch would hold requests for one adapter only. Each takes GPU memory.
+# For --max-loras. With vLLM's default of 1, a batch serves one adapter only. Each slot takes GPU memory.
 _MOST_SLOTS: Final = 8
 _LIVE_SLOTS: Final = 4
 

@@ -56,7 +56,7 @@ def tier_is_in_shared_memory(service: Service, role: Role) -> bool:
     return offload is not None and (release(service) >= (0, 27) or offload.disk is not None)
 
 
-def sweep(service: Service, role: Role) -> list[str]:
+def tier_cleanup_command(service: Service, role: Role) -> list[str]:
     """A killed engine can leave its tier's file in /dev/shm, where the next run's would not fit beside it."""
     offload = service.offload(role)
     unlinked_at_once = release(service) >= (0, 33) and not (offload and offload.disk)

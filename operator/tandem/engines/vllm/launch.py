@@ -105,7 +105,7 @@ def launch(service: Service, role: Role) -> Launch:
         max_sequences=batching.max_sequences,
         shared_memory=quantity(memory.shared_memory(service, role)),
         memory=quantity(request) if request else None,
-        on_start=kv_config.sweep(service, role),
+        on_start=kv_config.tier_cleanup_command(service, role),
         folders=host.folders(service, role),
         ports={"kv-events": kv.events.port} if kv.events.enabled else {},
         sidecar_args=(*_raw_embeddings(service, role), *engine_options({**wire_options, **priority, **live})),

@@ -42,12 +42,12 @@ def request(service: Service, role: Role) -> int | None:
     if not tier and gpus == 1 and pool.shared_memory is None:
         return None
     if pool.shared_memory is None:
-        return least(service, role)
+        return recommended_limit(service, role)
     beside = _tier_at_most(service, role) if tier_is_pinned(service, role) else 0
     return max(int(amount(pool.shared_memory)) + beside, tier) + PROCESS_MEMORY_PER_GPU * gpus
 
 
-def least(service: Service, role: Role) -> int:
+def recommended_limit(service: Service, role: Role) -> int:
     """What a pod should be allowed: the tier, the other files in /dev/shm, and the processes."""
     gpus = service.pool(role).parallelism.gpus_per_pod
     return _tier_at_most(service, role) + (SHARED_MEMORY_PER_GPU + PROCESS_MEMORY_PER_GPU) * gpus

@@ -79,9 +79,8 @@ def read_metrics(text: bytes) -> Sample:
     block_size = _BLOCK_SIZE.search(series.labels("cache_config_info"))
     started = _STARTED.search(text)
     fetching = series.count("num_requests_kv_fetch_by_stage", b'stage="in_progress"')
-    deferred = int(
-        series.total("num_requests_waiting_by_reason", b'reason="deferred"')
-    )  # all that older ones say
+    # Older releases have no series by stage, and report only this.
+    deferred = int(series.total("num_requests_waiting_by_reason", b'reason="deferred"'))
     stored = series.total("kv_offload_total_bytes_total", b'transfer_type="GPU_to_')  # the older name
     progress = series.total("prompt_tokens_total") + series.total("generation_tokens_total")
     return Sample(

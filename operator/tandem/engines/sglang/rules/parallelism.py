@@ -11,7 +11,7 @@ from tandem.engines.sglang.flags import DECODE_CACHE, FLAGS
 _METHOD: Final = "spec.engine.speculative.method"
 
 
-def copies_stay_simple(service: Service) -> Iterator[Fault]:
+def data_and_expert_parallelism_suit_the_layout(service: Service) -> Iterator[Fault]:
     for role in service.roles:
         shape, base = service.pool(role).parallelism, f"spec.{role}.parallelism"
         if shape.data > 1 and (shape.nodes > 1 or shape.attention_data > 1):
@@ -73,7 +73,7 @@ def pods_of_a_replica_load_together(service: Service) -> Iterator[Fault]:
 
 
 RULES: Final = (
-    copies_stay_simple,
+    data_and_expert_parallelism_suit_the_layout,
     each_group_gets_work,
     speculation_suits_the_layout,
     pods_of_a_replica_load_together,

@@ -52,7 +52,7 @@ async def continuation(path: bytes, fields: Fields, sent: Sent, ask: Ask, tries:
     if lag:
         edits["include_stop_str_in_output"] = TRUE
     if not tries:  # speculative decoding refuses a bias
-        edits |= _earned_penalties(fields, ids)
+        edits |= _penalties_as_bias(fields, ids)
     rest, is_spent = resuming.lowered(fields, _LIMITS, len(ids))
     overlap = sent.text[mark.text :] if sent.text else sent.reasoning[mark.reasoning :]
     count = sent.prompt_tokens + len(ids)
@@ -86,8 +86,11 @@ async def _last_clean_mark(sent: Sent, lag: int, has_parser: bool, ask: Ask) -> 
     raise CannotResume(Obstacle.CHECK, "the token ids do not end where the sent text does")
 
 
-def _earned_penalties(fields: Fields, ids: list[int]) -> Fields:
-    """vLLM counts only its output for these two. A token that comes again pays for its presence twice."""
+def _penalties_as_bias(fields: Fields, ids: list[int]) -> Fields:
+    """vLLM penalizes only its own output, so the tokens that moved into the prompt get a `logit_bias`.
+
+    One that is generated again then gets the presence penalty twice.
+    """
     frequency = resuming.value_of(fields, "frequency_penalty", float) or 0.0
     presence = resuming.value_of(fields, "presence_penalty", float) or 0.0
     if not (frequency or presence):

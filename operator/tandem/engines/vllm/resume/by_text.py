@@ -9,7 +9,7 @@ from tandem.engines.bounded_json import MOST_ITEMS, first_items
 from tandem.engines.fields import FALSE, Fields, raw
 from tandem.engines.resuming import Ask, CannotResume, Continuation, Obstacle, Sent
 
-_SHAPE_THE_TURN: Final = ("model", "chat_template_kwargs", "reasoning")
+_TEMPLATE_FIELDS: Final = ("model", "chat_template_kwargs", "reasoning")
 _BILLING_HINT: Final = "x-anthropic-billing-header"  # vLLM drops a system block that begins so
 _WORD: Final = "Hello"
 
@@ -34,7 +34,7 @@ def refuse_what_needs_ids(path: bytes, fields: Fields) -> None:
 async def of_message(fields: Fields, sent: Sent, ask: Ask) -> Continuation:
     """A last assistant message would start a new turn, so this goes by the ids of the same chat."""
     kept, overlap = resuming.split_overlap(sent.text, fields, 0)
-    chat = {**resuming.picked(fields, _SHAPE_THE_TURN), "messages": _as_chat(fields)}
+    chat = {**resuming.picked(fields, _TEMPLATE_FIELDS), "messages": _as_chat(fields)}
     prompt = (await ask(b"/tokenize", chat))["tokens"]
     if len(prompt) != sent.prompt_tokens:
         raise CannotResume(Obstacle.CHECK, "the prompt has another length than it had")
@@ -66,7 +66,7 @@ async def of_response(fields: Fields, sent: Sent, ask: Ask) -> Continuation:
     if not kept:
         return Continuation(fields, 0, overlap)
     items = resuming.response_items(fields)
-    resuming.refuse_own_prefill(items)
+    resuming.refuse_last_assistant_message(items)
     added = await _input_tokens(fields, ask, _unfinished(_WORD)) - await _input_tokens(fields, ask)
     if added != len(await resuming.tokenize(_WORD, ask)):
         raise CannotResume(Obstacle.CHECK, "its template does not continue an unfinished message")
@@ -84,5 +84,5 @@ def _unfinished(text: str) -> object:
 async def _input_tokens(fields: Fields, ask: Ask, *answer: object) -> int:
     """Of a short conversation. The route tells a prompt's length only at the end of its answer."""
     body = {"input": [resuming.SAMPLE_QUESTION, *answer], "max_output_tokens": 1, "store": False}
-    whole = await ask(resuming.RESPONSES, {**resuming.picked(fields, _SHAPE_THE_TURN), **body})
+    whole = await ask(resuming.RESPONSES, {**resuming.picked(fields, _TEMPLATE_FIELDS), **body})
     return int(whole["usage"]["input_tokens"])

@@ -56,7 +56,7 @@ def the_cpu_tier_fits(service: Service) -> Iterator[Fault]:
             continue
         path, size = service.offload_path(role, "cpu"), quantity(tier)
         limit, request = pool.resources.limits.get("memory"), pool.resources.requests.get("memory")
-        pinned, least = memory.tier_is_pinned(service, role), memory.least(service, role)
+        pinned, least = memory.tier_is_pinned(service, role), memory.recommended_limit(service, role)
         in_shared = kv_config.tier_is_in_shared_memory(service, role) and not pinned
         if limit is not None and amount(limit) <= tier:
             reason = f"{size} leaves nothing of {role}'s memory limit of {limit}"
