@@ -1,4 +1,4 @@
-"""What each side of a canary has served. Polls of all its routers tell, outside any reconcile."""
+"""What each side of a canary has served. Each poll of a router updates it, outside any reconcile."""
 
 import time
 from collections.abc import Sequence

@@ -15,7 +15,7 @@ from tandem.controller.cache import ClusterCache
 from tandem.controller.canaries import CanaryWatcher
 from tandem.controller.history import HistoryKeeper, is_history
 from tandem.controller.nodes import NodeCache
-from tandem.controller.router_poller import RouterPoller, all_of
+from tandem.controller.router_poller import RouterPoller, combined
 from tandem.controller.targets import TargetWatcher
 from tandem.controller.writer import Writer, path_of
 from tandem.kube.client import Cluster, ClusterError
@@ -118,7 +118,7 @@ class Reconciler:
             key_of(snapshot.resource),
             snapshot.uid_for_pods,
             ready,
-            all_of(*(each.follow(snapshot) for each in (self._autoscaler, self._targets, self._canaries))),
+            combined(*(each.follow(snapshot) for each in (self._autoscaler, self._targets, self._canaries))),
             is_settled=snapshot.status.condition(ConditionType.READY).is_true,
             unready=unready,
         )

@@ -13,7 +13,7 @@ import aiohttp
 import msgspec
 
 from tandem.kube.objects import Key
-from tandem.plan.observe.routers import RouterReports, Stake, stakes, without_load
+from tandem.plan.observe.routers import PodUsage, RouterReports, usage_by_pod, without_load
 from tandem.state import ADMIN_PORT, RouterState, read_router_state
 
 INTERVAL: Final = 1.0
@@ -30,7 +30,8 @@ FAILURE_THRESHOLD: Final = 4
 LoadListener = Callable[[Sequence[RouterState | None]], bool]
 
 
-def all_of(*listeners: LoadListener | None) -> LoadListener | None:
+def combined(*listeners: LoadListener | None) -> LoadListener | None:
+    """A listener that calls every one of them, and asks for a reconcile if any does."""
     given = [listener for listener in listeners if listener]
     return (lambda answers: sum(listener(answers) for listener in given) > 0) if given else None
 
@@ -61,7 +62,7 @@ class _Router:
     moved: asyncio.Event = field(default_factory=asyncio.Event)  # to another budget
     state: RouterState | None = None
     load: RouterState | None = None  # the whole answer, kept only for a listener
-    stakes: Mapping[str, Stake] = field(default_factory=dict)
+    usage: Mapping[str, PodUsage] = field(default_factory=dict)
     error: str = ""
     serves_another: bool = False
     task: asyncio.Task[None] = field(init=False)
@@ -117,8 +118,8 @@ class RouterPoller:
             elif router.budget is not budget:
                 router.budget = budget
                 router.moved.set()
-        room = max(limit - sum(router.is_ready for router in routers.values()), 0)
-        for pod in (*sorted(addresses.keys() - routers.keys())[:room], *(dict(few).keys() - routers.keys())):
+        free = max(limit - sum(router.is_ready for router in routers.values()), 0)
+        for pod in (*sorted(addresses.keys() - routers.keys())[:free], *(dict(few).keys() - routers.keys())):
             router = routers[pod] = _Router(*wanted[pod], budget)
             router.task = asyncio.create_task(self._poll(key, router))
         budget.routers += len(routers)
@@ -130,8 +131,8 @@ class RouterPoller:
         routers = [router for _, router in polled if router.is_ready]
         unready = {pod: router.state for pod, router in polled if router.state and not router.is_ready}
         if states := [router.state for router in routers if router.state is not None]:
-            at_stake = next(router.stakes for router in routers if router.state is not None)
-            return RouterReports(states, unready=unready, stakes=at_stake)
+            usage = next(router.usage for router in routers if router.state is not None)
+            return RouterReports(states, unready=unready, usage=usage)
         if routers and all(router.error for router in routers):
             serve_another = any(router.serves_another for router in routers)
             return RouterReports(error=routers[0].error, unready=unready, serve_another=serve_another)
@@ -153,7 +154,7 @@ class RouterPoller:
                     began = time.monotonic()
                     answer = await self._read(router)
                 router.state, router.error = without_load(answer), ""
-                router.stakes = stakes(answer)
+                router.usage = usage_by_pod(answer)
                 router.load = answer if key in self._listeners else None
                 failures = 0
             except (aiohttp.ClientError, OSError, msgspec.DecodeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Which latency targets each service misses. Polls of its routers tell, outside any reconcile."""
+"""Which latency targets each service misses. Each poll of a router updates it, outside any reconcile."""
 
 import time
 from collections.abc import Sequence

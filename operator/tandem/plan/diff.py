@@ -24,7 +24,7 @@ from tandem.render.shared import bare_router_pod
 M = TypeVar("M", bound=BaseModel)
 Path = tuple[str, ...]  # of attributes
 
-_GIVE_THE_VERSION = [("engine", name) for name in ("type", "version", "image")]
+_VERSION_FIELDS = [("engine", name) for name in ("type", "version", "image")]
 _ANY_IMAGE: Final = TandemImage("tandem")
 
 
@@ -140,8 +140,8 @@ def restart_causes(old: Service, new: Service, role: Role) -> list[str]:
         return []
 
     def matters(path: Path, base: Service, other: Service) -> bool:
-        spec = _grafted(base.spec, other.spec, path)
-        version = (other if path in _GIVE_THE_VERSION else base).engine_version
+        spec = _with_field_from(base.spec, other.spec, path)
+        version = (other if path in _VERSION_FIELDS else base).engine_version
         return revision(replace(base, spec=spec, engine_version=version), role) != revision(base, role)
 
     causes = [
@@ -164,9 +164,11 @@ def _changes(
             yield (*path, name), place
 
 
-def _grafted(base: M, other: M, path: Sequence[str]) -> M:
+def _with_field_from(base: M, other: M, path: Sequence[str]) -> M:
     name, *rest = path
-    value = _grafted(getattr(base, name), getattr(other, name), rest) if rest else getattr(other, name)
+    value = (
+        _with_field_from(getattr(base, name), getattr(other, name), rest) if rest else getattr(other, name)
+    )
     return base.model_copy(update={name: value})
 
 

@@ -36,7 +36,7 @@ class Table:
     extra_routes: set[str] = field(default_factory=set)
     models: list[ServedModel] = field(default_factory=list)
     conflicts: list[Conflict] = field(default_factory=list)
-    left_out: int = 0  # services for which there is no room
+    left_out: int = 0  # services whose names would exceed MOST_NAME_BYTES
 
 
 def offer_of(service: Object, settings: Object | None) -> Offer | None:

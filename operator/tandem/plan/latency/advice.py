@@ -9,7 +9,7 @@ from tandem.kube.objects import Object
 from tandem.plan.latency import sizing
 from tandem.plan.latency.profile import Profile, ratio
 
-_FEWEST_STREAMS: Final = 0.5  # counts fade
+_FEWEST_STREAMS: Final = 0.5  # a fraction, since the routers' counts decay
 _NOTABLE: Final = 0.25  # of a time
 
 

@@ -43,14 +43,16 @@ class Misses:
             ),
             ("perToken", targets.per_token, traffic.per_token_met, traffic.answers, sizing.best_per_token),
         ):
-            missed, hopeless = _warnings(self._service, name)
-            was_hopeless = hopeless in self.findings
+            missed, unreachable = _warnings(self._service, name)
+            was_unreachable = unreachable in self.findings
             if met < sizing.SHARE * count and count >= _FEWEST_TO_KEEP:
                 self._last_missed[name] = now
-            is_kept = (was_hopeless or missed in self.findings) and now - self._last_missed[name] < _KEPT_FOR
+            was_reported = was_unreachable or missed in self.findings
+            is_kept = was_reported and now - self._last_missed[name] < _KEPT_FOR
             if target and (is_kept or _is_clearly_missed(met, count)):
-                least, limit = best(profile), target / _BEST_MARGIN if was_hopeless else target * _BEST_MARGIN
-                yield hopeless if (was_hopeless if least is None else least > limit) else missed
+                least = best(profile)
+                limit = target / _BEST_MARGIN if was_unreachable else target * _BEST_MARGIN
+                yield unreachable if (was_unreachable if least is None else least > limit) else missed
 
 
 def _warnings(service: Service, name: str) -> tuple[Finding, Finding]:

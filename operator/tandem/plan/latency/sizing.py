@@ -22,7 +22,7 @@ SHARE: Final = 0.9  # of requests, which should meet a target
 _BUDGET_USED: Final = 0.5  # of the misses that are allowed. The other target needs some too
 _FEWEST_MISSES: Final = 0.01
 _MOST_STRETCH: Final = 2.0
-# Load swings faster than replicas start. Beyond a pool's capacity every request misses, so these leave room.
+# Margins: load swings faster than replicas start, and beyond a pool's capacity every request misses.
 _MOST_BUSY: Final = 0.75
 _BATCH_USED: Final = 0.8
 _MOST_SUPPRESSED: Final = 1.1

@@ -63,8 +63,8 @@ def waits_until(pod: Object, snapshot: Snapshot) -> float:
         return since + max(seconds(stated or 0), KUEUE_ADMITS_WITHIN)
     if stated is not None:
         return since + seconds(stated)
-    if promises := _node_promises(pod, snapshot):
-        return max(since, min(instant(each.get("firstTimestamp")) for each in promises)) + NODE_COMES_WITHIN
+    if events := _node_coming_events(pod, snapshot):
+        return max(since, min(instant(each.get("firstTimestamp")) for each in events)) + NODE_COMES_WITHIN
     is_in_cloud = any(node["spec"].get("providerID") for node in (snapshot.nodes or {}).values())
     return since + AUTOSCALER_ANSWERS_WITHIN if is_in_cloud else 0.0
 
@@ -73,7 +73,7 @@ def is_waiting(pod: Object, snapshot: Snapshot) -> bool:
     return snapshot.now < waits_until(pod, snapshot)
 
 
-def needs_room(replica: Sequence[Object], snapshot: Snapshot) -> bool:
+def needs_capacity(replica: Sequence[Object], snapshot: Snapshot) -> bool:
     """Whether it has waited long enough, and could take the place of an old replica of its pool.
 
     Volcano gives the cause only to the pod of a gang that it tried, so every refused pod must agree.
@@ -85,7 +85,10 @@ def needs_room(replica: Sequence[Object], snapshot: Snapshot) -> bool:
 
 
 def obstacle(pod: Object, role: str, snapshot: Snapshot) -> str:
-    """Why a replica of `role` might give up its node in vain. A ReplicaSet chooses which, so all must do."""
+    """Why removing a replica of `role` might not let `pod` be scheduled. Empty if it would.
+
+    A ReplicaSet chooses which replica goes, so the node of every one must suit the pod.
+    """
     others = (
         other
         for pool, pods in snapshot.pods_by_revision.items()
@@ -111,7 +114,7 @@ def unscheduled_finding(pod: Object, snapshot: Snapshot, capacity_freeing: bool)
         fix = "if it stays so, raise the quota of its ClusterQueue, or check spec.scheduling.queue"
         return Finding(Level.PROGRESS, reasons.WAITING_FOR_CAPACITY, f"{name}: waiting for Kueue", cause, fix)
     if is_waiting(pod, snapshot):
-        awaited = "a node that is on its way" if _node_promises(pod, snapshot) else "capacity"
+        awaited = "a node that is on its way" if _node_coming_events(pod, snapshot) else "capacity"
         return Finding(Level.PROGRESS, reasons.WAITING_FOR_CAPACITY, f"{name}: waiting for {awaited}", detail)
     fix = f"check spec.gpu and the node selectors and tolerations in spec.{role}.podTemplate"
     if cause:
@@ -137,5 +140,5 @@ def _lacks_capacity(pod: Object) -> bool:
     return bool(gates(pod) or _NO_CAPACITY.search(scheduler_message(pod)))
 
 
-def _node_promises(pod: Object, snapshot: Snapshot) -> list[Object]:
+def _node_coming_events(pod: Object, snapshot: Snapshot) -> list[Object]:
     return [event for event in snapshot.events_of(pod) if event["reason"] in NODE_COMING_EVENTS]

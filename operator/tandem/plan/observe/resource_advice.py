@@ -38,7 +38,7 @@ def limit_range_advice(workload: Object, message: str) -> str:
 def _fields(workload: Object, message: str) -> str:
     role, spec = role_of(workload), workload["spec"].get("template", {}).get("spec", {})
     found: dict[str, list[str]] = {}
-    for container, key in _culprits(spec, message):
+    for container, key in _containers_at_fault(spec, message):
         found.setdefault(container, []).append(key)
     parts = [
         f"{' and '.join(dict.fromkeys(keys))} of the container {name} in {_field(role, name)}"
@@ -51,7 +51,7 @@ def _field(role: str, container: str) -> str:
     return f"spec.{role}.resources" if container == names.ENGINE else f"spec.{role}.podTemplate"
 
 
-def _culprits(spec: Object, message: str) -> list[tuple[str, str]]:
+def _containers_at_fault(spec: Object, message: str) -> list[tuple[str, str]]:
     """Each container at fault, with a key such as limits.memory."""
     containers = [*spec.get("containers", ()), *spec.get("initContainers", ())]
     found = [

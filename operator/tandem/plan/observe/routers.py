@@ -16,8 +16,8 @@ from tandem.state import (
 )
 
 
-class Stake(NamedTuple):
-    """What would be lost with a pod."""
+class PodUsage(NamedTuple):
+    """What a pod holds, and so what removing it would lose."""
 
     requests: int = 0
     cached_tokens: int = 0
@@ -30,10 +30,10 @@ class RouterReports:
     pending: bool = False  # they have yet to be asked
     unready: Mapping[str, RouterState] = field(default_factory=dict)  # by pod. They only tell why
     serve_another: bool = False  # none did, and some answered for another service
-    stakes: Mapping[str, Stake] = field(default_factory=dict)  # by pod, as of the last poll
+    usage: Mapping[str, PodUsage] = field(default_factory=dict)  # by pod, as of the last poll
 
-    def stake(self, pod: str) -> Stake:
-        return self.stakes.get(pod, Stake())
+    def usage_of(self, pod: str) -> PodUsage:
+        return self.usage.get(pod, PodUsage())
 
     @property
     def lacks_keys(self) -> bool:
@@ -79,9 +79,9 @@ def serving_members(routers: Sequence[RouterState]) -> list[MemberState]:
     return list({view.state.pod: view.state for view in views if view.state.phase == Phase.READY}.values())
 
 
-def stakes(router: RouterState) -> dict[str, Stake]:
+def usage_by_pod(router: RouterState) -> dict[str, PodUsage]:
     states = (view.state for view in router.members if view.reachable)
-    return {each.pod: Stake(each.inflight, min(each.written_tokens, each.cache_tokens)) for each in states}
+    return {each.pod: PodUsage(each.inflight, min(each.written_tokens, each.cache_tokens)) for each in states}
 
 
 def without_load(router: RouterState) -> RouterState:

@@ -220,7 +220,8 @@ def _step(
     snapshot: Snapshot, rollout: RolloutTarget, revisions: Sequence[RevisionCounts], keys: KeyTransition
 ) -> Step:
     targeted, reports = rollout.revisions, snapshot.reports
-    # An operator that has just started cannot tell who serves. And the last keys that work go with old pods.
+    # Old pods stay while no router has reported which pods serve, as after the operator's start. They also
+    # stay while the new Secret has no usable key, since the old keys end with them.
     is_held = reports.pending or (reports.lacks_keys and keys.other_secrets)
     if is_held and any(rev.desired and rev.id not in targeted for rev in revisions):
         return Step({rev.id: rev.desired for rev in revisions if rev.desired or rev.id in targeted})

@@ -22,7 +22,7 @@ from tandem.plan.observe import replicas
 from tandem.plan.observe.diagnosis import is_crash_looping, is_over_quota
 from tandem.plan.observe.kv_transfer import proven_engines
 from tandem.plan.observe.nodes import is_lost
-from tandem.plan.observe.placement import is_refused, needs_room, obstacle
+from tandem.plan.observe.placement import is_refused, needs_capacity, obstacle
 from tandem.plan.observe.snapshot import Snapshot
 from tandem.plan.rollout.counts import PoolRevision, RevisionCounts
 from tandem.render.pool import FrozenPool
@@ -78,7 +78,7 @@ def count(
         ready = in_use.get(rev.id, [])
         refused = desired[rev.id] - len(live) if rev.id in over_quota else 0
         draining = [own for own in scheduled if any(map(is_deleting, own))]
-        pending = [own for own in live if needs_room(own, snapshot)]
+        pending = [own for own in live if needs_capacity(own, snapshot)]
         seen = replace(
             rev,
             hardware=rev.hardware if _may_use_other_pools_nodes(pending, snapshot) else f"only {rev.role}",

@@ -88,7 +88,7 @@ def _last_replica(pool: PoolRevision, snapshot: Snapshot) -> LastReplica | None:
         stage, cause = Stage.SUCCEEDED, ""
     else:
         spare = Spare(pool, others[0] if others else (), asked[pool] > 1)
-        cause = _hindrance(pool.role, others, snapshot)
+        cause = _why_no_successor(pool.role, others, snapshot)
         cause = cause or ("the rollout starts none" if is_rolling and asked.total() < 2 else "")
         stage = Stage.NO_SUCCESSOR if cause else Stage.WAITING
     pod = next(pod for pod in last if is_leaving(pod, snapshot.nodes))
@@ -119,7 +119,7 @@ def _can_take_over(replica: Replica, last: Replica, snapshot: Snapshot) -> bool:
     return proven.isdisjoint(map(name_of, last)) or not proven.isdisjoint(map(name_of, replica))
 
 
-def _hindrance(role: str, successors: Sequence[Replica], snapshot: Snapshot) -> str:
+def _why_no_successor(role: str, successors: Sequence[Replica], snapshot: Snapshot) -> str:
     """Why no successor is to be expected. Empty while one is."""
     own = (each for each in snapshot.workloads if role_of(each) == role)
     if refusal := next(filter(None, map(diagnose_workload, own)), None):

@@ -81,5 +81,5 @@ class Groups:
         own = self._pods.get(group, [])
         is_placed = bool(own) and all(map(node_of, own))
         stays = not any(is_leaving(pod, self._nodes) for pod in own)
-        stake = self._reports.stake(f"{group}-0")
-        return group not in self._lost, replicas.ready(own).total(), is_placed, stays, *stake, -number(group)
+        usage = self._reports.usage_of(f"{group}-0")
+        return group not in self._lost, replicas.ready(own).total(), is_placed, stays, *usage, -number(group)

@@ -35,11 +35,11 @@ def pods_to_remove(snapshot: Snapshot, wanted: Object, spares: Sequence[Spare]) 
     ranked = sorted(_ranked(snapshot, wanted), key=lambda each: each[0])
     if len(ranked) <= count:
         return []
-    return [pod for stake, pod in ranked[:-count] if stake < ranked[-1][0]]
+    return [pod for rank, pod in ranked[:-count] if rank < ranked[-1][0]]
 
 
 def _ranked(snapshot: Snapshot, wanted: Object) -> Iterator[tuple[tuple[int, ...], Object]]:
     for pod in snapshot.pods_by_revision.get(pool_revision(wanted), ()):
         if is_ready(pod) and not is_deleting(pod):
             is_sound = not (is_leaving(pod, snapshot.nodes) or snapshot.reports.ejection(name_of(pod)))
-            yield (is_sound, *snapshot.reports.stake(name_of(pod))), pod
+            yield (is_sound, *snapshot.reports.usage_of(name_of(pod))), pod

@@ -17,7 +17,7 @@ from tandem.plan.observe.nodes import disrupted_at
 from tandem.plan.observe.placement import gates, is_waiting
 from tandem.plan.observe.replicas import group_of
 from tandem.plan.observe.snapshot import Snapshot
-from tandem.plan.rollout.canary.progress import CanaryProgress, as_failed, canary_progress, no_room
+from tandem.plan.rollout.canary.progress import CanaryProgress, as_failed, canary_progress, no_canary_capacity
 from tandem.plan.rollout.children import Plan
 from tandem.plan.rollout.count_pods import by_replica, pool_revision
 from tandem.plan.rollout.counts import RevisionCounts
@@ -85,7 +85,9 @@ def _verdict(snapshot: Snapshot, plan: Plan, readiness: Readiness) -> RolloutVer
     before = snapshot.status.rollout
     before = before if before and before.attempt == rollout.attempt else None
     stall = None if is_blocked else plan.stall
-    stalls = [no_room(snapshot, stall) if rollout.canary else _no_capacity(plan, stall)] if stall else []
+    stalls: list[Finding] = []
+    if stall:
+        stalls.append(no_canary_capacity(snapshot, stall) if rollout.canary else _no_capacity(plan, stall))
     if rollout.is_rolled_back and before and before.failure:
         return RolloutVerdict(rollout.last_good, before, [_rolled_back(plan, before.failure), *stalls])
     if rollout.last_good == rollout.spec_revisions or (not is_blocked and _has_succeeded(plan, readiness)):
@@ -98,7 +100,7 @@ def _verdict(snapshot: Snapshot, plan: Plan, readiness: Readiness) -> RolloutVer
         untimed = RolloutStatus(attempt=record.attempt, most_ready=record.most_ready, canary=record.canary)
         return RolloutVerdict(rollout.last_good, before or untimed, waits)
     overdue = _overdue(snapshot, record, readiness)
-    cause = next(_clear_failures(snapshot, plan, readiness, record), canary.failure or overdue)
+    cause = next(_definite_failures(snapshot, plan, readiness, record), canary.failure or overdue)
     if cause and rollout.can_roll_back and not is_blocked:
         message = replace(cause, fix="").line() if cause.fix_needs_pod else cause.line()
         failure = Failure(reason=cause.reason, message=message)
@@ -166,13 +168,13 @@ def _is_timed(snapshot: Snapshot, plan: Plan, new_pods: Sequence[Object]) -> boo
 def _overdue(snapshot: Snapshot, record: RolloutStatus, readiness: Readiness) -> Finding | None:
     if not record.last_progress_time or time_to_deadline(snapshot, record):
         return None
-    gravest = min(readiness.pod_findings.values(), key=lambda finding: finding.level, default=None)
+    worst = min(readiness.pod_findings.values(), key=lambda finding: finding.level, default=None)
     limit = snapshot.service.rollout_deadline
     headline = f"no new replica has turned healthy for {limit:g}s (spec.rollout.deadline)"
-    return Finding(Level.STUCK, reasons.DEADLINE_EXCEEDED, headline, gravest.line() if gravest else "")
+    return Finding(Level.STUCK, reasons.DEADLINE_EXCEEDED, headline, worst.line() if worst else "")
 
 
-def _clear_failures(
+def _definite_failures(
     snapshot: Snapshot, plan: Plan, readiness: Readiness, record: RolloutStatus
 ) -> Iterator[Finding]:
     """Failures for which a rollout does not wait out its deadline."""

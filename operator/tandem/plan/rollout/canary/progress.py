@@ -59,7 +59,7 @@ def as_failed(record: CanaryStatus | None) -> CanaryStatus | None:
     return record.model_copy(update={"phase": CanaryPhase.FAILED, "percent": 0})
 
 
-def no_room(snapshot: Snapshot, stall: Stall) -> Finding:
+def no_canary_capacity(snapshot: Snapshot, stall: Stall) -> Finding:
     headline = f"{stall.role}: there is no room for a canary replica, and no old one can be spared"
     fix = f"add capacity, or go on without a canary: {_promote_command(snapshot)}"
     return Finding(Level.STUCK, reasons.NO_CAPACITY, headline, fix=fix)

@@ -5,7 +5,7 @@ In a changed pool of R replicas, with p as the canary's share:
     canary = ceil(R * p), started maxSurge at a time
     stable = R less the canary's healthy replicas, but at least ceil(R * (1 - p))
 
-So the pool has at most one replica more than R. With a maxSurge of 0, or once a pod has found no room, each
+So the pool has at most one replica more than R. With a maxSurge of 0, or once a pod is unschedulable, each
 canary replica takes the place of a stable one instead, but never of the last.
 
 The ordinary planner keeps the stable side at its size, and retires any third revision.
@@ -52,7 +52,7 @@ def canary_counts(rollout: RolloutTarget, revisions: Sequence[RevisionCounts]) -
 
 
 def healthy_replicas(rollout: RolloutTarget, rev: RevisionCounts) -> int:
-    """One that has just served counts too, so that a hiccup moves no GPU."""
+    """One that has just served counts too, so that a brief failure does not resize either side."""
     return (rev.proven if rollout.is_paired else rev.ready) + rev.recently_ready
 
 
