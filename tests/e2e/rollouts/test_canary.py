@@ -4,7 +4,7 @@ import httpx
 import pytest
 
 from sandbox.process import wait_until
-from tests.support import specs
+from tests.support import shared_service, specs
 from tests.support.argocd import health
 from tests.support.commands import tandem
 from tests.support.serving import faults, new_weights, served
@@ -20,16 +20,7 @@ def deployed(cluster, operator):
         yield service
 
 
-@pytest.fixture
-def service(deployed):
-    deployed.wait_ready()
-    return deployed
-
-
-@pytest.fixture
-def namespace(deployed):
-    """So that a failure shows its pods."""
-    return deployed.namespace
+service, namespace = shared_service.service, shared_service.namespace
 
 
 def canary_of(service):

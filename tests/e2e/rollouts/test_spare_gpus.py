@@ -3,6 +3,7 @@
 import pytest
 
 from sandbox.process import wait_until
+from tests.support import shared_service
 from tests.support.serving import KV_KEY, faults, new_weights, served
 from tests.support.status import wait_event
 
@@ -13,16 +14,7 @@ def deployed(cluster, operator):
         yield service
 
 
-@pytest.fixture
-def service(deployed):
-    deployed.wait_ready()
-    return deployed
-
-
-@pytest.fixture
-def namespace(deployed):
-    """So that a failure shows its pods."""
-    return deployed.namespace
+service, namespace = shared_service.service, shared_service.namespace
 
 
 def wait_pods(service, count):
