@@ -21,14 +21,13 @@ from tandem.proxy.relay.errors import HttpError
 from tandem.proxy.relay.exchange import Exchange
 from tandem.proxy.relay.headers import announces_body
 from tandem.proxy.relay.server import Server
-from tandem.proxy.request import Request
+from tandem.proxy.request import STATUS_CLIENT_LEFT, Request
 from tandem.proxy.runtime import Runtime
 
 _HEALTH: Final = b"/health"
 _REQUEST_ID: Final = re.compile(rb"[\w.:=/+-]+")
 _LONGEST_ID: Final = 128
 _OPENING_BRACE: Final = 0x7B
-_CLIENT_LEFT: Final = 499
 
 
 class Pipeline:
@@ -119,7 +118,7 @@ class Pipeline:
         request, error, metrics = exchange.context, exchange.error, self.runtime.metrics
         route = request.route if isinstance(request, Request) else self._find_route(exchange.path)
         name = route.name if route else "unknown"
-        status = error.status if error else exchange.status if exchange.finished else _CLIENT_LEFT
+        status = error.status if error else exchange.status if exchange.finished else STATUS_CLIENT_LEFT
         seconds = monotonic() - exchange.arrived
         metrics.requests[name, status] += 1
         if error:

@@ -21,6 +21,7 @@ from tandem.proxy.usage import Usage
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
+STATUS_CLIENT_LEFT: Final = 499  # as in nginx: only for logs and metrics, and never sent
 _HALF_CHARACTER: Final = re.compile(rb"(?i)\\ud[89ab]..(?!\\ud[c-f])")
 
 

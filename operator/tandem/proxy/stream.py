@@ -69,7 +69,7 @@ class TokenStream(Tap):
     def finish(self) -> None:
         self.observe_end()
         if not self.has_ended:
-            raise HttpError(502, "stream_broken", "The answer broke off before its last event.")
+            raise stream_broken()
 
 
 async def pass_on(call: Call, exchange: Exchange, stream: TokenStream) -> None:
@@ -82,10 +82,16 @@ async def pass_on(call: Call, exchange: Exchange, stream: TokenStream) -> None:
     try:
         await call.pipe(exchange)
     except UpstreamError as error:
-        raise HttpError(502, "stream_broken", f"The answer broke off: {error}.") from None
+        raise stream_broken(str(error)) from None
     if call.streaming:
         stream.finish()
     exchange.end()
+
+
+def stream_broken(detail: str = "") -> HttpError:
+    """With no `detail`, the call ended well but the stream lacks its last event."""
+    ending = f": {detail}" if detail else " before its last event"
+    return HttpError(502, "stream_broken", f"The answer broke off{ending}.")
 
 
 def _late_error(call: Call) -> HttpError:

@@ -9,6 +9,7 @@ import msgspec
 
 from tandem.proxy.digests import blake2s
 from tandem.proxy.endpoint.services import Service, Services
+from tandem.proxy.model_names import unknown_model
 from tandem.proxy.relay.errors import HttpError
 from tandem.proxy.relay.exchange import Exchange
 from tandem.proxy.request import Request
@@ -81,7 +82,3 @@ class ModelList:
 
     def _plain_card(self) -> Card:
         return {"id": "", "object": "model", "created": self._started, "owned_by": "tandem"}
-
-
-def unknown_model() -> HttpError:
-    return HttpError(404, "model_not_found", "No such model. GET /v1/models lists them.")

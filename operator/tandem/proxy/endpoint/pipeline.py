@@ -15,7 +15,7 @@ from urllib.parse import parse_qs
 from tandem.engines import routes
 from tandem.engines.route import Route
 from tandem.proxy import cors, header_names, model_names
-from tandem.proxy.endpoint.model_list import ModelList, unknown_model
+from tandem.proxy.endpoint.model_list import ModelList
 from tandem.proxy.endpoint.services import Service, Services
 from tandem.proxy.pipeline import ClientPipeline
 from tandem.proxy.relay.client import Call
@@ -75,7 +75,7 @@ class EndpointPipeline(ClientPipeline):
             raise HttpError(400, "model_required", "Name a `model`. GET /v1/models lists them.")
         service = self._services.by_model.get(name)
         if service is None:
-            raise unknown_model()
+            raise model_names.unknown_model()
         return service
 
     async def _find_holder(self, request: Request, credentials: bytes) -> Service:

@@ -5,6 +5,7 @@ from typing import Final
 from tandem.proxy import header_names
 from tandem.proxy.logs import AccessLine
 from tandem.proxy.relay.client import Call
+from tandem.proxy.request import STATUS_CLIENT_LEFT
 from tandem.proxy.router.request import RouterRequest
 from tandem.proxy.runtime import Runtime
 
@@ -42,7 +43,7 @@ class Accounting:
         )
         self._time(request, line)
         # An engine has worked on a request that was cancelled or broke off, and on none that was refused.
-        if status < 400 or status == 499 or request.first_token:
+        if status < 400 or status == STATUS_CLIENT_LEFT or request.first_token:
             prompt, completion = request.tokens_used()
             account, cached = self._account(request.tenant, model), min(request.usage.cached, prompt)
             account.prompt += prompt

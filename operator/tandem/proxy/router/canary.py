@@ -13,6 +13,7 @@ from xxhash import xxh3_64_intdigest as digest
 
 from tandem.proxy.metrics import Series
 from tandem.proxy.prompt.hashes import Prompt
+from tandem.proxy.request import STATUS_CLIENT_LEFT
 from tandem.proxy.router import retry
 from tandem.proxy.router.backend import Backend
 from tandem.proxy.router.request import RouterRequest
@@ -27,7 +28,6 @@ _LEAST_SLACK: Final = 16
 _SLACK: Final = 0.015
 _SHORTEST: Final = 1e-4  # seconds
 _NOT_ITS_FAULT: Final = (401, 429)  # a key file on its way, or a full queue
-_CLIENT_LEFT: Final = 499
 
 
 class _Latencies:
@@ -103,7 +103,7 @@ class CanarySplit:
             has_failed = refused >= 500 or status < 400
         else:
             has_failed = status >= 500 or any(each.failure in retry.REPEATS_WORK for each in request.attempts)
-        if has_failed or status != _CLIENT_LEFT:
+        if has_failed or status != STATUS_CLIENT_LEFT:
             side.requests += 1
             side.errors += has_failed
         if status == 200 and not has_failed:

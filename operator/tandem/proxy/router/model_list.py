@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 import msgspec
 
+from tandem.proxy.model_names import unknown_model
 from tandem.proxy.relay.errors import HttpError
 from tandem.proxy.relay.exchange import Exchange
 from tandem.proxy.request import Request
@@ -44,7 +45,7 @@ class ModelList:
             return
         name = unquote(request.path[len(_PATH) + 1 :])
         if not (card := next((each for each in cards if each.get("id") == name), None)):
-            raise HttpError(404, "model_not_found", "No such model. GET /v1/models lists them.")
+            raise unknown_model()
         exchange.respond(200, msgspec.json.encode(card))
 
     async def _from_engine(self, request: Request) -> Json | None:

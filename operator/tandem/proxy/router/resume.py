@@ -14,7 +14,7 @@ from tandem.engines.resuming import Obstacle
 from tandem.proxy import header_names
 from tandem.proxy.frames import Break
 from tandem.proxy.relay.client import Call
-from tandem.proxy.relay.errors import REFUSAL_HEADER, RETRY_HEADER, Cause, HttpError, UpstreamError, quote
+from tandem.proxy.relay.errors import REFUSAL_HEADER, RETRY_HEADER, Cause, UpstreamError, quote
 from tandem.proxy.relay.exchange import Exchange
 from tandem.proxy.router import adapters, forward, resume_rules, retry, views
 from tandem.proxy.router.backend import Backend
@@ -24,7 +24,7 @@ from tandem.proxy.router.request import RouterRequest
 from tandem.proxy.router.scheduler import Decision
 from tandem.proxy.router.usage_stream import UsageEvents
 from tandem.proxy.runtime import Runtime
-from tandem.proxy.stream import TokenStream
+from tandem.proxy.stream import TokenStream, stream_broken
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +35,9 @@ _AS_RETRY: Final = {Break.ENGINE_FAILED: retry.ENGINE_FAULT, Break.POD_LOST: ret
 
 
 class BrokenStream:
-    def __init__(self, cause: str, event: bytes, why: str) -> None:
-        self.cause, self.event, self.why = cause, event, why  # the event is the sidecar's, if it sent one
+    def __init__(self, cause: str, event: bytes, detail: str) -> None:
+        self.cause, self.detail = cause, detail
+        self.event = event  # the sidecar's error event, if it sent one
         self.began = monotonic()
         self.shunned: dict[str, float] = {}  # by an engine's boot: until when it is not asked
 
@@ -64,13 +65,13 @@ class Resumer:
         journal.begin()
         del call.headers[header_names.RECORD]
         call.rewrite_with(adapters.hiding_version(request, journal))
-        cause, why = Break.POD_LOST, " before its last event"
+        cause, detail = Break.POD_LOST, ""
         try:
             await call.pipe(exchange)
         except UpstreamError as error:
-            cause, why = _BY_CAUSE.get(error.cause, Break.POD_LOST), f": {error}"
+            cause, detail = _BY_CAUSE.get(error.cause, Break.POD_LOST), str(error)
         if not journal.has_finished:
-            return BrokenStream(journal.cause or cause, journal.error, why)
+            return BrokenStream(journal.cause or cause, journal.error, detail)
         assert isinstance(exchange.tap, TokenStream)
         exchange.tap.observe_end()
         exchange.end()
@@ -96,7 +97,7 @@ class Resumer:
         self._lost[journal.obstacle,] += 1
         log.warning("request %s is not resumed: %s", request.id.decode(), journal.obstacle)
         if not last.event:
-            raise HttpError(502, "stream_broken", f"The answer broke off{last.why}.")
+            raise stream_broken(last.detail)
         exchange.write(last.event)
         exchange.end()
 

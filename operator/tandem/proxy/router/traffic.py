@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from tandem.proxy.request import Request
+from tandem.proxy.request import STATUS_CLIENT_LEFT, Request
 from tandem.state import Targets, Traffic
 
 _DEMAND_HALF_LIFE: Final = 20.0  # short, so that pools follow the load
@@ -49,7 +49,11 @@ class TrafficMeter:
             self.saw_stream(first - request.arrived, request.later_tokens, request.last_token - first)
         elif status == 200:  # it came in one piece
             self.saw_stream(seconds, 0, 0.0)
-        elif status == 429 or status >= 500 or (status == 499 and seconds > self.targets.first_token):
+        elif (
+            status == 429
+            or status >= 500
+            or (status == STATUS_CLIENT_LEFT and seconds > self.targets.first_token)
+        ):
             self._unanswered.add(seconds)
 
     def saw_stream(self, first_token: float, later_tokens: int, later_seconds: float) -> None:

@@ -26,7 +26,7 @@ from tandem.proxy.sidecar.resume import notes
 from tandem.proxy.sidecar.resume.events import READERS, Kind
 from tandem.proxy.sidecar.resume.notes import Step
 from tandem.proxy.sidecar.resume.splice import Splice
-from tandem.proxy.stream import TokenStream
+from tandem.proxy.stream import TokenStream, stream_broken
 
 _IDS: Final = re.compile(rb'token_ids": ?\[[\d, ]*\]')  # inside a text, the quote would be escaped
 _NO_IDS: Final = b'token_ids":null'
@@ -82,9 +82,9 @@ class Recorder(Rewriter):
                     self._add(each)
         except CannotResume as refusal:
             self.refusal = refusal.with_traceback(None)
-            return self._end(self._frame() + self._break(refusal.obstacle, _broken_off(), b""))
+            return self._end(self._frame() + self._break(refusal.obstacle, stream_broken(), b""))
         if self.has_broken:
-            return self._end(self._frame() + self._break(self._cause(), _broken_off(), self._error))
+            return self._end(self._frame() + self._break(self._cause(), stream_broken(), self._error))
         if (splice and splice.has_ended) or (is_last and self._is_whole()):
             self._ready = len(self._events)
             return self._end(self._frame(is_last=True))
@@ -190,7 +190,3 @@ def cause_of_break(*, is_draining: bool, has_broken_prefill: bool) -> str:
     if is_draining:
         return Break.HANDED_OVER
     return Obstacle.SECOND_ENGINE if has_broken_prefill else Break.ENGINE_FAILED
-
-
-def _broken_off() -> HttpError:
-    return HttpError(502, "stream_broken", "The answer broke off before its last event.")

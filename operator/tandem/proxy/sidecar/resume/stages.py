@@ -25,7 +25,7 @@ from tandem.proxy.sidecar.resume.messages import MessageSplice
 from tandem.proxy.sidecar.resume.recorder import FrameTap, Recorder, Recording, cause_of_break
 from tandem.proxy.sidecar.resume.responses import ResponseSplice
 from tandem.proxy.sidecar.resume.splice import Splice
-from tandem.proxy.stream import TokenStream
+from tandem.proxy.stream import TokenStream, stream_broken
 
 _SPLICES: Final[dict[bytes, Any]] = {
     resuming.CHAT: ChunkSplice,
@@ -112,16 +112,16 @@ class Resumption:
         if recorder.is_over:
             call.abort(UpstreamError(Cause.CLOSED, "the stream is over"))
         recorder.hang_up = lambda: call.abort(UpstreamError(Cause.CLOSED, "the stream is over"))
-        why = " before its last event"
+        detail = ""
         try:
             await call.pipe(exchange)
         except UpstreamError as error:
-            why = f": {error}"
+            detail = str(error)
         finally:
             recorder.hang_up = call.rewriter = None  # they would make a cycle
         stream.observe_end()
         if not recorder.is_over:
-            raise HttpError(502, "stream_broken", f"The answer broke off{why}.")
+            raise stream_broken(detail)
         exchange.end()
 
     async def _join(self, call: Call, recorder: Recorder, splice: Splice) -> bytes:
