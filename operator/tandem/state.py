@@ -1,6 +1,6 @@
 """What the operator, routers and sidecars tell each other: `/state` and the settings file.
 
-Releases meet each other in a running cluster, so these formats only ever gain fields. Every field has a
+Several releases can run in one cluster at once, so these formats only gain fields. Every field has a
 default, unknown ones are ignored, and words such as `phase` are open strings. `version` would rise only with
 a change that older readers would misread, so the `read_` functions refuse a later one.
 """
@@ -117,7 +117,7 @@ class TenantUse(Struct, array_like=True, frozen=True):
     router: str = ""  # empty for requests that came through none
     requests: int = 0
     tokens: int = 0  # in the last minute
-    relief: float = 0.0  # seconds until a good part of those is older than that
+    relief: float = 0.0  # seconds until a fifth of those tokens is older than a minute
 
 
 class AdapterPhase:

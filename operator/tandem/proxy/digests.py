@@ -1,4 +1,4 @@
-"""The keyed hash of the data plane. It is hashlib's own, which also sets up OpenSSL: 2 MB of each process."""
+"""BLAKE2s without importing hashlib, which would load OpenSSL and add 2 MB to each process."""
 
 from _blake2 import blake2s
 

@@ -1,4 +1,4 @@
-"""A recorded stream, as a sidecar sends it to a router. Releases meet, so this format never changes.
+"""A recorded stream, as a sidecar sends it to a router of any release. This format never changes.
 
     frame = whole events, for the client + 0x1F + note + 0x1E
 

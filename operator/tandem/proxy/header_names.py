@@ -1,4 +1,4 @@
-"""The headers that routers and sidecars send each other. Releases meet, so these names never change."""
+"""The headers that routers and sidecars of any release send each other. These names never change."""
 
 from typing import Final
 
@@ -19,7 +19,7 @@ SLOT_TOKENS: Final = b"x-tandem-slot-tokens"  # on its answer: how many tokens t
 SLOT_CACHED: Final = b"x-tandem-slot-cached"  # of those, how many prefill had cached
 
 RECORD: Final = b"x-tandem-record"  # asks for a stream in frames (frames.py), and marks an answer that is one
-# "SIZE TRIES": the body ends in a journal of that size, and so many continuations of it did not fit.
+# "SIZE TRIES": the body ends in a journal of that size, and TRIES continuations of it have failed.
 RESUME: Final = b"x-tandem-resume"
 OBSTACLE: Final = b"x-tandem-obstacle"  # on a refusal to resume: why
 

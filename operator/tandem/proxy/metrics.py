@@ -19,7 +19,7 @@ _GAPS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 
 
 
 class Histogram:
-    """The library's own takes a lock and walks its buckets, which is too slow to do for every token."""
+    """prometheus_client's takes a lock and walks its buckets, which is too slow to do for every token."""
 
     __slots__ = ("bounds", "counts", "total")
 

@@ -53,7 +53,7 @@ class Request:
         self.usage = Usage()
         self.prompt_tokens = 0  # by estimate, where a stage has needed one
         self.spending: Spending | None = None  # its tenant's, if that has a limit
-        self.guess = 0  # the tokens that it counts for there while it runs
+        self.expected_tokens = 0  # what it counts for in `spending` while it runs
 
     @property
     def target(self) -> bytes:
@@ -74,7 +74,9 @@ class Request:
         if self.spending:
             prompt, completion = self.tokens_used()
             tokens = prompt + completion if has_cost else 0
-            self.spending.end(self.guess, tokens, now, is_whole=has_cost and self.usage.completion >= 0)
+            self.spending.end(
+                self.expected_tokens, tokens, now, is_whole=has_cost and self.usage.completion >= 0
+            )
             self.spending = None
 
     def release_body(self) -> None:

@@ -51,7 +51,7 @@ class Spending:
         return self._spent + int(self._guessed * self._ratio)
 
     def seconds_to_relief(self, now: float) -> float:
-        """Until a good part of the tokens has left the window."""
+        """Until `_FREED_SHARE` of the tokens has left the window: how long a refused client should wait."""
         freed = 0
         for second, tokens in self._seconds:
             freed += tokens

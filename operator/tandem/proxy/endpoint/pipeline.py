@@ -90,7 +90,7 @@ class EndpointPipeline(ClientPipeline):
         raise HttpError(404, "response_not_found", "No service that answered has such a response.")
 
     def _admit(self, service: Service) -> None:
-        """No service may take more than it leaves, so a flooded one cannot shut the others out."""
+        """A service may hold no more memory or connections than stay free, so it cannot starve others."""
         bodies, connections = self.server.bodies, self.server.limits.connections
         if (
             service.waiting_bytes > bodies.capacity - bodies.used

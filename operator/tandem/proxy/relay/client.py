@@ -226,12 +226,8 @@ class Call:
             self.connection.resume()
 
     def _ask(self, connection: "Connection") -> asyncio.Future[None]:
-        self.connection, connection.call, connection.headers, self.wanted = (
-            connection,
-            self,
-            self.headers,
-            HELD_BYTES,
-        )
+        self.connection, self.wanted = connection, HELD_BYTES
+        connection.call, connection.headers = self, self.headers
         self.wakeup = wakeup = connection.loop.create_future()
         self.sent = monotonic()
         if len(self.payload) <= _JOINED_BYTES:

@@ -12,8 +12,8 @@ class Limits:
     connections: int = 16384
     idle_seconds: float = 75.0  # longer than our own pools keep a connection
     head_seconds: float = 10.0
-    body_seconds: float = 30.0  # the most credit that a sender can have
-    body_rate: float = 4096.0  # each this many bytes earn it a second
+    body_seconds: float = 30.0  # the furthest ahead that a body's deadline can be
+    body_rate: float = 4096.0  # that deadline moves by a second for each this many bytes
     contended_body_rate: float = 262144.0  # the same, while other bodies wait for memory
     memory_seconds: float = 60.0  # how long a body waits for memory
     unread_seconds: float = 60.0

@@ -81,7 +81,9 @@ class ServerConnection(BaseProtocol):
         self.unread_deadline = _NEVER
         self.target = b""
         self.headers: Headers = {}
-        self.unparsed = self.first_read = self.last_read = self.repeats = 0
+        self.unparsed = 0  # bytes read since the parser last began a request, ended a head or gave body bytes
+        self.first_read = self.last_read = 0  # the sizes of the read that began this request, and the latest
+        self.repeats = 0  # headers whose name had come before
         self.owes_continue = self.done_reading = self.throttled = False
 
     @property
@@ -120,7 +122,7 @@ class ServerConnection(BaseProtocol):
                 if self.unparsed > self.limits.head_bytes:
                     self._reject(self._head_too_large())
                 elif self.reading and self.reading.body and not (self.current or self.waiter):
-                    self._earn_time(len(data))
+                    self._extend_deadline(len(data))
                 return
 
     def pause_writing(self) -> None:
@@ -219,7 +221,7 @@ class ServerConnection(BaseProtocol):
         if not (self.throttled or self.waiter or self.transport.is_closing()):
             self.transport.resume_reading()
 
-    def _earn_time(self, size: int) -> None:
+    def _extend_deadline(self, size: int) -> None:
         limits = self.limits
         rate = limits.contended_body_rate if self.server.bodies.waiting else limits.body_rate
         self.deadline = min(self.deadline + size / rate, monotonic() + limits.body_seconds)
@@ -282,7 +284,10 @@ class ServerConnection(BaseProtocol):
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def _decline_upgrade(self) -> bytes:
-        """Java and `curl --http2` offer h2c, so the parser skips their body: the head to parse instead."""
+        """Returns the head without `Upgrade`, to be parsed again.
+
+        Java and `curl --http2` offer h2c, and the parser skips the body of such a request.
+        """
         exchange = self.reading
         assert exchange
         if exchange.headers.pop(b"upgrade", None) is None:

@@ -102,7 +102,7 @@ class Backend:
     def _move_streams(self, member: Member) -> None:
         """Those that can be resumed, and only if a pod can take them now."""
         others = [pod for pod in self.table.decode.pods if not pod.is_leaving]
-        if not resume_rules.able(others, member.state.kv_key, {}, 0.0):
+        if not resume_rules.eligible(others, member.state.kv_key, {}, 0.0):
             return
         name, now = member.state.pod or member.address, monotonic()
         for call in list(member.pool.calls):

@@ -56,18 +56,18 @@ class Backlog:
         self.release()
 
     def release(self) -> None:
-        room = self._room() - self._released if self._turns and not self._is_paused else 0
-        while self._turns and room > 0:
+        free = self._free_capacity() - self._released if self._turns and not self._is_paused else 0
+        while self._turns and free > 0:
             turn = self._turns.popleft()
             if not turn.cancelled():
                 turn.set_result(None)
                 self._released += 1
-                room -= 1
+                free -= 1
 
-    def _room(self) -> int:
-        pods, max_queue, room, load = self._pods(), self._max_queue(), 0, 0
+    def _free_capacity(self) -> int:
+        pods, max_queue, free, load = self._pods(), self._max_queue(), 0, 0
         for pod in pods:
             slots = pod.state.slots or MANY_SLOTS
-            room += max(slots + min(slots, max_queue) - pod.load, 0)  # so that a freed slot is never idle
+            free += max(slots + min(slots, max_queue) - pod.load, 0)  # so that a freed slot is never idle
             load += pod.load
-        return min(room, self._full_at - load) if pods else _UNLIMITED
+        return min(free, self._full_at - load) if pods else _UNLIMITED

@@ -1,7 +1,7 @@
 """The router's stages for a canary: choose a request's side, fall back to the stable one, and count both.
 
 A conversation that a pod already holds stays on that pod's side. A new one goes by a hash of its first turn,
-so routers agree with no word between them. Where chance has taken the canary too far from its share, a few
+so routers agree without coordination. Where chance has taken the canary too far from its share, a few
 new ones go against their hash, and then stay by the first rule.
 """
 

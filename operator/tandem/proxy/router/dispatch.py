@@ -142,7 +142,7 @@ class Dispatcher:
     def _retry(self, request: RouterRequest, reason: str, *, has_answer: bool) -> bool:
         attempt = request.attempts[-1]
         attempt.failure = reason
-        self.end(request)  # this try, too, has cleared nobody
+        self.end(request)  # the retry failed too, so the earlier pod is not blamed
         request.skip_prefill |= reason in retry.SKIPS_PREFILL
         if reason in retry.SUSPENDS:
             self._backend.members.suspend(attempt.member)

@@ -48,7 +48,7 @@ class Suspicion:
     def __init__(self, pod: Pod, record: _Record, seconds: float) -> None:
         self.pod, self.record, self.successes = pod, record, record.successes
         self.seconds = seconds  # that the failure took
-        self.witness: Pod | None = None  # the pod that has the retry
+        self.retry_pod: Pod | None = None
         self.due = 0.0
 
 
@@ -61,7 +61,7 @@ class Ejector:
 
     @property
     def is_idle(self) -> bool:
-        """No pod has failed lately, so nothing needs telling but a failure."""
+        """No pod has failed lately, so callers need to report only failures."""
         return not self._records
 
     def is_out(self, pod: Pod) -> bool:
@@ -75,7 +75,7 @@ class Ejector:
         if self.is_out(pod) and not pod.ejected:
             self._eject(pod, self._records[pod], now)
         if suspicion:
-            suspicion.witness = pod
+            suspicion.retry_pod = pod
             suspicion.due = now + max(_OUTLASTS_SECONDS, _OUTLASTS_FACTOR * suspicion.seconds)
             self._pending.add(suspicion)
 
@@ -98,7 +98,7 @@ class Ejector:
     def tick(self, now: float) -> None:
         for suspicion in list(self._pending):
             # A retry that is still queued has shown nothing.
-            if now >= suspicion.due and suspicion.witness and not suspicion.witness.state.waiting:
+            if now >= suspicion.due and suspicion.retry_pod and not suspicion.retry_pod.state.waiting:
                 self._confirm(suspicion, now)
         for pod, record in list(self._records.items()):
             if pod.state.boot != record.boot or now > record.until + _FORGET_AFTER:

@@ -38,7 +38,12 @@ def call_for(runtime: Runtime, request: RouterRequest, decision: Decision) -> Ca
     if request.spending:
         headers += b"%b: %b\r\n" % (header_names.ROUTER, runtime.name)
     if journal:
-        headers += b"%b%b: %d %d\r\n" % (_RECORD, header_names.RESUME, len(journal.notes), request.misfits)
+        headers += b"%b%b: %d %d\r\n" % (
+            _RECORD,
+            header_names.RESUME,
+            len(journal.notes),
+            request.failed_continuations,
+        )
         body = request.body + journal.notes
     elif (
         request.asks_for_stream and runtime.settings.resume and Capability.RESUME in member.state.capabilities

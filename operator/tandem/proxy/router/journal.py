@@ -10,7 +10,7 @@ from tandem.proxy.relay.exchange import Exchange
 from tandem.proxy.request import Request
 from tandem.proxy.router.usage_stream import UsageEvents
 
-_SHARE: Final = 4  # all journals together take at most this part of the budget, so new requests find room
+_SHARE: Final = 4  # all journals together take at most this part of the budget, so new requests still fit
 _FIRST_STEP: Final = 2 << 10
 _MOST_NOTES: Final = 8 << 20
 _STEP_BYTE: Final = 0x5B
@@ -42,7 +42,7 @@ class Journal(Rewriter):
         self.has_finished = False
         self.cause = ""  # of a break that the sidecar has told of
         self.error = b""  # the event for that break
-        self._room = self._counted = 0
+        self._notes_capacity = self._counted = 0
         self._partial = bytearray()
         # The usage is in the last events, which are in no frame of steps. A message's begins in its first.
         self._usage, self._wants_start = usage, request.route.last_event == b"message_stop"
@@ -50,7 +50,7 @@ class Journal(Rewriter):
     def begin(self) -> None:
         """For each pod's stream."""
         self.cause, self.error, self._partial = "", b"", bytearray()
-        self._make_room()
+        self._reserve_memory()
 
     def rewrite(self, piece: bytes, *, is_last: bool) -> bytes:
         cut, end = piece.find(frames.NOTE), piece.find(frames.END)
@@ -72,7 +72,7 @@ class Journal(Rewriter):
         self.notes = bytearray()
         self._request.release_body()
         self._memory.used -= self._counted
-        self._room = self._counted = 0
+        self._notes_capacity = self._counted = 0
         self._exchange.release_body()
 
     def _take(self, frame: bytes) -> bytes:
@@ -94,18 +94,18 @@ class Journal(Rewriter):
     def _keep(self, note: bytes) -> None:
         if not self.obstacle:
             self.notes += note
-            if len(self.notes) > self._room:
-                self._make_room()
+            if len(self.notes) > self._notes_capacity:
+                self._reserve_memory()
 
-    def _make_room(self) -> None:
+    def _reserve_memory(self) -> None:
         if self.obstacle:
             return
         size, memory, exchange = len(self.notes), self._memory, self._exchange
-        room = size + max(size // 4, _FIRST_STEP)  # a bytearray, too, grows by more than it needs
-        total = len(self._request.body) + room
+        capacity = size + max(size // 4, _FIRST_STEP)  # a bytearray, too, grows by more than it needs
+        total = len(self._request.body) + capacity
         fits_share = memory.used - self._counted + total <= exchange.budget.capacity // _SHARE
         if size <= _MOST_NOTES and fits_share and exchange.keep(total):
             memory.used += total - self._counted
-            self._room, self._counted = room, total
+            self._notes_capacity, self._counted = capacity, total
         else:
             self.give_up(Obstacle.MEMORY)

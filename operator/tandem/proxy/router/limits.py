@@ -28,13 +28,13 @@ class _Use:
         self.relief = WINDOW
 
 
-class _Own:
+class _OwnUse:
     def __init__(self) -> None:
         self.spending = Spending()
-        # The least that this router has had in the last two periods. The others have heard of that much.
+        # This router's lowest use in the last two periods: the other routers already know of that much.
         self.earlier, self.later, self.marked = _Use(), _Use(), 0.0
 
-    def heard_of(self, use: _Use, period: float, now: float) -> _Use:
+    def known_to_others(self, use: _Use, period: float, now: float) -> _Use:
         if now - self.marked > period:
             self.earlier = self.later if now - self.marked < 2 * period else _Use(use.requests, use.tokens)
             self.later, self.marked = _Use(use.requests, use.tokens), now
@@ -46,22 +46,20 @@ class _Own:
 class Limiter:
     def __init__(self, runtime: Runtime, members: Members, name: str) -> None:
         self._runtime, self._members, self._name = runtime, members, name
-        self._own: dict[str, _Own] = {}
+        self._own: dict[str, _OwnUse] = {}
         self._reports: dict[str, tuple[float, dict[str, list[TenantUse]]]] = {}  # by address, with their time
         self._others: dict[str, _Use] = {}  # by tenant: sums of those, each made when it is first needed
         self._followed = 0.0
 
     async def admit(self, request: RouterRequest, tenant: Tenant) -> None:
-        own = self._own.get(tenant.name) or self._own.setdefault(tenant.name, _Own())
+        own = self._own.get(tenant.name) or self._own.setdefault(tenant.name, _OwnUse())
         period = self._members.poll_seconds * _POLL_MARGIN
         deadline = monotonic() + _MOST_WAITS * period
-        while not self._has_room(tenant, own, period) and monotonic() < deadline:
+        while not self._is_within_limits(tenant, own, period) and monotonic() < deadline:
             await asyncio.sleep(_LOOK_AGAIN)
-        request.spending, request.guess = (
-            own.spending,
-            guess_tokens(request.prompt_tokens, request.answer_limit),
-        )
-        own.spending.begin(request.guess)
+        request.spending = own.spending
+        request.expected_tokens = guess_tokens(request.prompt_tokens, request.answer_limit)
+        own.spending.begin(request.expected_tokens)
 
     def tick(self, now: float) -> None:
         if not (self._reports or self._runtime.settings.tenants):
@@ -87,11 +85,11 @@ class Limiter:
                         use.relief = min(use.relief, row.relief)
         return use
 
-    def _has_room(self, tenant: Tenant, own: _Own, period: float) -> bool:
-        """Raises the 429 if the tenant is at a limit. False if that depends on other routers' news."""
+    def _is_within_limits(self, tenant: Tenant, own: _OwnUse, period: float) -> bool:
+        """Raises the 429 if the tenant is at a limit. False if that depends on the next poll."""
         now, others = monotonic(), self._of_others(tenant.name)
         use = _Use(own.spending.requests, own.spending.tokens(now))
-        heard, peers = own.heard_of(use, period, now), max(self._runtime.settings.routers - 1, 0)
+        heard, peers = own.known_to_others(use, period, now), max(self._runtime.settings.routers - 1, 0)
         requests, tokens = use.requests + others.requests, use.tokens + others.tokens
         if 0 < tenant.tokens_per_minute <= tokens:
             raise _refusal(tenant, requests, tokens, min(others.relief, own.spending.seconds_to_relief(now)))

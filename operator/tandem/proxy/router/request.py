@@ -35,7 +35,7 @@ class RouterRequest(Request):
         self.suspicion: Suspicion | None = None  # of a pod that failed it, until its retry has ended
         # From passing on a recorded stream.
         self.journal: Journal | None = None
-        self.misfits = 0  # continuations of its last break that were of no use
+        self.failed_continuations = 0  # since its last break
         # From its answer.
         self.queue_seconds = self.prefill_seconds = self.transfer_seconds = 0.0
         self.prefill_pod = ""

@@ -39,7 +39,7 @@ class BrokenStream:
         self.cause, self.detail = cause, detail
         self.event = event  # the sidecar's error event, if it sent one
         self.began = monotonic()
-        self.shunned: dict[str, float] = {}  # by an engine's boot: until when it is not asked
+        self.skip_until: dict[str, float] = {}  # by boot id: until when that engine is not asked
 
 
 class Resumer:
@@ -112,12 +112,16 @@ class Resumer:
         backend = self._backend
         while not journal.obstacle:
             usable = self._dispatcher.view(request).table.decode.pods
-            able = resume_rules.able(usable, journal.kv_key, broken.shunned, monotonic())
+            eligible = resume_rules.eligible(usable, journal.kv_key, broken.skip_until, monotonic())
             if request.adapter:
-                able = [pod for pod in able if pod.has(request.adapter, request.adapter_version)]
-            request.excluded, request.skip_prefill = [pod for pod in usable if pod not in able], True
+                eligible = [pod for pod in eligible if pod.has(request.adapter, request.adapter_version)]
+            request.excluded, request.skip_prefill = [pod for pod in usable if pod not in eligible], True
             waited = monotonic() - broken.began
-            if able and waited < resume_rules.WAIT_SECONDS and (decision := self._dispatcher.choose(request)):
+            if (
+                eligible
+                and waited < resume_rules.WAIT_SECONDS
+                and (decision := self._dispatcher.choose(request))
+            ):
                 return decision
             pods = backend.decode_members()
             if resume_rules.has_lost_adapter(pods, request.adapter, request.adapter_version):
@@ -155,27 +159,30 @@ class Resumer:
             journal.give_up(Obstacle.SECOND_ENGINE)
             return False
         if reason:  # it is full, or not ready after all
-            broken.shunned[attempt.state.boot] = monotonic() + _LOOK_AGAIN
+            broken.skip_until[attempt.state.boot] = monotonic() + _LOOK_AGAIN
             return False
         obstacle = known_cause(headers.get(header_names.OBSTACLE, Obstacle.REFUSED.encode()))
         if headers.get(REFUSAL_HEADER) == b"cannot_resume" and obstacle != Obstacle.OVERLAP:
             log.info("request %s: %r", request.id.decode(), quote(call.body))
-        request.misfits += 1
-        if obstacle not in (Obstacle.OVERLAP, Obstacle.REFUSED) or request.misfits >= resume_rules.MOST_TRIES:
+        request.failed_continuations += 1
+        if (
+            obstacle not in (Obstacle.OVERLAP, Obstacle.REFUSED)
+            or request.failed_continuations >= resume_rules.MOST_TRIES
+        ):
             journal.give_up(obstacle)
         return False
 
     def _note_failure(
         self, request: RouterRequest, journal: Journal, broken: BrokenStream, cause: str
     ) -> None:
-        """The same rule as for retries keeps a request that kills engines from a third."""
+        """As with retries, a request that has broken two engines is not sent to a third."""
         attempt = request.attempts[-1]
         if cause in Obstacle.ALL:
             journal.give_up(cause)
             return
-        is_engines = cause == Break.ENGINE_FAILED
-        broken.shunned[attempt.state.boot] = monotonic() + (
-            resume_rules.SETTLE_SECONDS if is_engines else _LOOK_AGAIN
+        is_engine_fault = cause == Break.ENGINE_FAILED
+        broken.skip_until[attempt.state.boot] = monotonic() + (
+            resume_rules.SETTLE_SECONDS if is_engine_fault else _LOOK_AGAIN
         )
         if cause == Break.HANDED_OVER:
             request.attempts.pop()
@@ -189,5 +196,5 @@ class Resumer:
         self._dispatcher.accepted(request, decision)
         self._resumed[broken.cause,] += 1
         self._pause.observe(monotonic() - (request.last_token or broken.began))
-        request.misfits = 0
+        request.failed_continuations = 0
         log.info("request %s is resumed: %s", request.id.decode(), broken.cause)

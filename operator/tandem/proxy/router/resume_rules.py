@@ -10,17 +10,17 @@ from tandem.state import Capability, Phase
 WAIT_SECONDS: Final = 300.0  # for a pod: twice the default `restartAfter`
 # An engine that is dying answers its probes for a moment more. One that is ready after this has survived.
 SETTLE_SECONDS: Final = 10.0
-MOST_TRIES: Final = 3  # of continuations that did not fit
+MOST_TRIES: Final = 3  # of continuations that the engine refused, or that did not match the text sent
 
 
 def has_same_weights(pod: Pod, kv_key: str) -> bool:
     return pod.state.kv_key == kv_key and Capability.RESUME in pod.state.capabilities
 
 
-def able(usable: Iterable[Pod], kv_key: str, shunned: Mapping[str, float], now: float) -> list[Pod]:
-    """`shunned` has, by an engine's boot, the time until which it is not asked."""
+def eligible(usable: Iterable[Pod], kv_key: str, skip_until: Mapping[str, float], now: float) -> list[Pod]:
+    """`skip_until` has the time until which each engine is not asked, by boot id."""
     return [
-        pod for pod in usable if has_same_weights(pod, kv_key) and shunned.get(pod.state.boot, 0.0) <= now
+        pod for pod in usable if has_same_weights(pod, kv_key) and skip_until.get(pod.state.boot, 0.0) <= now
     ]
 
 

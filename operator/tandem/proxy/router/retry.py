@@ -79,7 +79,7 @@ class Budget:
 
     def allows(self, reasons: list[str]) -> bool:
         """`reasons` has one entry for each failed attempt of a request. Spends the credit that it grants."""
-        if len(reasons) - reasons.count(NO_ADAPTER) >= MOST_ATTEMPTS:  # those cost nothing, and end
+        if len(reasons) - reasons.count(NO_ADAPTER) >= MOST_ATTEMPTS:  # cheap, and at most one for each pod
             return False
         if reasons[-1] in REPEATS_WORK:
             # The request itself may be what stalls engines, so after one it gets to meet only one more.

@@ -46,7 +46,7 @@ class AdapterLoader:
     def tick(self) -> None:
         if (now := self._clock.now()) < self._loading_until:
             self._engine.health.saw_life(now)
-            self._engine.health.ranks.forgive(now)
+            self._engine.health.ranks.ignore_silence_until(now)
 
     async def run(self) -> None:
         while True:

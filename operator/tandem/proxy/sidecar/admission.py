@@ -70,7 +70,7 @@ class Admission:
         if max(waiting, self._turns.queue.length) >= most and (
             waiting or self._turns.queue.length or self.inflight >= self.slots
         ):
-            self._make_room(request, most)
+            self._handle_full_queue(request, most)
         request.admitted = self._runtime.clock.now()
         self.inflight += 1
         if self._is_prefill:
@@ -111,7 +111,7 @@ class Admission:
         uncached = request.headers.get(header_names.UNCACHED, b"")
         tokens = int(uncached[:9]) if uncached.isdigit() else estimate_tokens(request.body, len(request.body))
         request.ticket = ticket = turns.queue.ticket(self._runtime.tenant(request.tenant), tokens, began)
-        if not turns.queue.length and self._room() >= 0:  # this request is counted already
+        if not turns.queue.length and self._free_capacity() >= 0:  # this request is counted already
             turns.queue.serve(ticket)
             return
         request.has_waited, turn = True, turns.hold(ticket)
@@ -135,22 +135,22 @@ class Admission:
             self._turns.refuse_passed_over(self._runtime.clock.now())
             self._release()
 
-    def _room(self) -> int:
+    def _free_capacity(self) -> int:
         """How many more the engine may be given."""
         limit = self._limit.value if self._engine.wire.has_own_queue else self.slots
         return limit - (self.inflight - self._turns.queue.length)
 
     def _release(self) -> None:
-        self._turns.release(self._room() if self.takes_turns else self.inflight)
+        self._turns.release(self._free_capacity() if self.takes_turns else self.inflight)
 
-    def _make_room(self, request: SidecarRequest, most: int) -> None:
-        """In a full queue, the 429 goes to the tenant that has least claim."""
+    def _handle_full_queue(self, request: SidecarRequest, most: int) -> None:
+        """In a full queue, the 429 goes to the tenant of lowest priority, and then with most waiting."""
         if self._turns.queue.length and self._engine.wire.has_own_queue and not self._limit.is_reached:
             self._limit.value += 1
             self._release()
             return
         refusal = HttpError(429, "queue_full", f"{most} requests are waiting already (batching.maxQueue).")
-        if not self._turns.make_room_for(self._runtime.tenant(request.tenant), refusal):
+        if not self._turns.displace_for(self._runtime.tenant(request.tenant), refusal):
             raise refusal
 
     def leave(self, request: SidecarRequest) -> None:

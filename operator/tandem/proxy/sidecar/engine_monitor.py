@@ -136,7 +136,7 @@ class EngineMonitor:
             self.tick()
             return
         health.error = f"a one-token request got {call.status}: {quote(fault or call.body)}"
-        # It rejects our probe, which no restart would mend. A client's 4xx is no such sign of life: the
+        # It rejects our probe, which no restart would fix. A client's 4xx is no such sign of life: the
         # engine's HTTP server gives those while the engine behind it hangs.
         if not fault and call.status != 429 and not (engine.wire.reports_faults_as_400 and health.worked):
             health.saw_life(self._clock.now())

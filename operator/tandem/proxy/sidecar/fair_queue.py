@@ -2,7 +2,7 @@
 
 It is the virtual token counter of "Fairness in Serving Large Language Models" (Sheng and others, 2024). Each
 tenant has a counter of the tokens that it has had, over its weight, and the lowest goes first. A tenant that
-begins to wait is lifted to the counter that was last served, so idleness earns no credit.
+begins to wait is raised to the counter that was last served, so idleness earns no credit.
 """
 
 from collections import deque
@@ -16,7 +16,7 @@ _SMOOTHING: Final = 0.2
 
 
 class Share:
-    """One tenant's."""
+    """One tenant's counter and waiting requests."""
 
     def __init__(self, tenant: Tenant) -> None:
         self.priority, self.weight = tenant.priority, tenant.weight
@@ -109,7 +109,7 @@ class FairQueue:
         return [ticket for share in lower for ticket in share.waiting if ticket.arrived <= since]
 
     def forget_idle(self) -> None:
-        """Those that a lift would put where they are."""
+        """Drops idle tenants whose counter would be raised to the last served one anyway."""
         self._shares = {
             name: share
             for name, share in self._shares.items()

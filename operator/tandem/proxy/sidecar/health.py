@@ -151,7 +151,7 @@ class Health:
             if now - self.restart_requested > _RESTART_WITHIN:
                 self.restart_requested, self.marked, self.began = None, False, now
                 self.life = max(self.life, now - settings.stall_timeout)
-                self.ranks.forgive(now - settings.stall_timeout)
+                self.ranks.ignore_silence_until(now - settings.stall_timeout)
             return
         if self.has_served:
             limit = max(settings.restart_after, settings.stall_timeout)

@@ -96,7 +96,7 @@ class SidecarPipeline(Pipeline):
             await self._discover_prefills(request)
         admission.check_open()
         if resumption and resumption.continues:
-            await resumption.go_on()
+            await resumption.continue_answer()
         elif resumption:
             resumption.record()
         if not (request.is_edited or self._slots or request.prefills is not None):

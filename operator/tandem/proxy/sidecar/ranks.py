@@ -18,8 +18,9 @@ from tandem.state import Settings
 PROBE_AFTER = 1 / 3  # of the stall time-out
 PROBE_PAUSE = 0.5
 # A step can show twice, in an answer and in a reading, and a probe may wait behind a few.
-_OUTRUN_BY = 12
-_DOUBT_AFTER = 1 / 10  # of the stall time-out: the other ranks are then probed until one has outrun it
+_BEHIND_BY_STEPS = 12
+# Of the stall time-out. Once a probe is this late, the other ranks are probed until one is that far ahead.
+_LATE_AFTER = 1 / 10
 
 
 @dataclass
@@ -31,8 +32,8 @@ class _Watched:
     others_moved: Counter[int] = field(default_factory=Counter)  # since that probe, by rank
 
     @property
-    def is_outrun(self) -> bool:
-        return max(self.others_moved.values(), default=0) >= _OUTRUN_BY
+    def is_behind(self) -> bool:
+        return max(self.others_moved.values(), default=0) >= _BEHIND_BY_STEPS
 
 
 class RankWatch:
@@ -70,13 +71,13 @@ class RankWatch:
         watched.life, watched.probed = now, None
         watched.others_moved.clear()
 
-    def _doubted(self, now: float, settings: Settings) -> list[_Watched]:
-        before = now - settings.stall_timeout * _DOUBT_AFTER
+    def _with_late_probe(self, now: float, settings: Settings) -> list[_Watched]:
+        before = now - settings.stall_timeout * _LATE_AFTER
         return [each for each in self._ranks.values() if each.probed is not None and each.probed < before]
 
     def to_probe(self, now: float, settings: Settings) -> list[int]:
-        has_doubt = any(not each.is_outrun for each in self._doubted(now, settings))
-        quiet = PROBE_PAUSE if has_doubt else settings.stall_timeout * PROBE_AFTER
+        is_undecided = any(not each.is_behind for each in self._with_late_probe(now, settings))
+        quiet = PROBE_PAUSE if is_undecided else settings.stall_timeout * PROBE_AFTER
         return [rank for rank, each in self._ranks.items() if now - each.life >= quiet or not each.has_worked]
 
     def longest_silence(self, settings: Settings, grace: float = 0.0) -> tuple[float, int | None]:
@@ -86,17 +87,16 @@ class RankWatch:
         """
         silences: list[tuple[float, int | None]] = []
         for rank, each in self._ranks.items():
-            if each.probed is not None and each.is_outrun:
+            if each.probed is not None and each.is_behind:
                 since = max(each.life, each.probed - settings.stall_timeout * PROBE_AFTER)
                 silences.append((self._read - since - (0.0 if each.has_worked else grace), rank))
         return max(silences, default=(0.0, None))
 
     def all_ran_until(self, now: float, settings: Settings) -> float:
         """A rank counts as running unless its probe is late."""
-        doubted = self._doubted(now, settings)
-        return min((each.life for each in doubted if each.has_worked), default=now)
+        late = self._with_late_probe(now, settings)
+        return min((each.life for each in late if each.has_worked), default=now)
 
-    def forgive(self, before: float) -> None:
-        """Leaves out the silence up to that time."""
+    def ignore_silence_until(self, time: float) -> None:
         for each in self._ranks.values():
-            each.life = max(each.life, before)
+            each.life = max(each.life, time)

@@ -61,8 +61,8 @@ class TenantLedger:
         request.prompt_tokens = estimate_tokens(request.body, len(request.body))
         fields = request.fields
         limit = answer_limit([fields[name] for name in _LIMITS if name in fields])
-        request.guess = guess_tokens(request.prompt_tokens, limit)
-        spending.begin(request.guess)
+        request.expected_tokens = guess_tokens(request.prompt_tokens, limit)
+        spending.begin(request.expected_tokens)
 
     def report(self, now: float) -> dict[str, list[TenantUse]]:
         rows: dict[str, list[TenantUse]] = {}

@@ -32,7 +32,7 @@ class Turns:
             self._end_wait(ticket, None)
         self.queue.settle(ticket, answer_tokens)
 
-    def make_room_for(self, tenant: Tenant, refusal: HttpError) -> bool:
+    def displace_for(self, tenant: Tenant, refusal: HttpError) -> bool:
         ticket = self.queue.to_displace_for(tenant)
         if ticket:
             self._end_wait(ticket, refusal)

@@ -15,7 +15,7 @@ UNSAFE = "unsafe"  # give it up: the blocks may have expired, or computing the p
 SUSPECT = "suspect"  # retest the pair; if that fails, the pull is given up
 
 _LEASES = 2  # how long an engine with no such gauges may take
-_PATIENCE = 8  # deadlines, for a pull that does not end though KV comes from its prefill
+_SLOW_PULL_DEADLINES = 8  # for a pull that does not end though KV comes from its prefill
 
 
 class Pull:
@@ -40,8 +40,8 @@ class PullWatchdog:
         self._worked_after = 0.0  # the last reading after which the engine made progress
         self._most_running = 0
         self._fetching: float | None = None  # since when some request has been waiting for KV
-        self._jammed: float | None = None  # ... and no transfer has ended
-        self._unqueued: float | None = None  # ... and none has been waiting for anything else
+        self._no_transfer_ended: float | None = None  # ... and no transfer has ended
+        self._only_fetching: float | None = None  # ... and none has been waiting for anything else
 
     @property
     def transfers(self) -> int:
@@ -56,8 +56,12 @@ class PullWatchdog:
         may_be_full = 0 < sample.running == self._most_running
         fetching = sample.fetching > 0 and not (sample.fetching_includes_arrived and may_be_full)
         self._fetching = _since(self._fetching, fetching, asked)
-        self._jammed = _since(self._jammed, fetching and self.transfers == before, asked)
-        self._unqueued = _since(self._unqueued, fetching and sample.waiting <= sample.fetching, asked)
+        self._no_transfer_ended = _since(
+            self._no_transfer_ended, fetching and self.transfers == before, asked
+        )
+        self._only_fetching = _since(
+            self._only_fetching, fetching and sample.waiting <= sample.fetching, asked
+        )
 
     def has_arrived(self, pull: Pull, lease: float) -> bool:
         if self._sample.transfers is None:  # or else the engine's own time-out has failed the request
@@ -82,9 +86,9 @@ class PullWatchdog:
         if peer.gone and lasted(self._fetching) > 1.0:
             return UNSAFE
         is_left_behind = pull.answers_at_once and pull.is_overtaken
-        waited = max(lasted(self._jammed), lasted(self._unqueued) if is_left_behind else 0.0)
+        waited = max(lasted(self._no_transfer_ended), lasted(self._only_fetching) if is_left_behind else 0.0)
         if is_moving:
-            return UNSAFE if waited > _PATIENCE * deadline else None
+            return UNSAFE if waited > _SLOW_PULL_DEADLINES * deadline else None
         if waited > deadline:
             return STUCK
         return SUSPECT if lasted(self._fetching) > deadline else None

@@ -43,12 +43,12 @@ class ChunkSplice(Splice):
         self._wants_usage = bool(options.get("include_usage"))
         self._offset = len(sent.text) - len(continuation.overlap) + len(continuation.carry)
         self._usage: Event = {"prompt_tokens": continuation.prompt_tokens, "completion_tokens": 0}
-        self._thought = _tokens_of_thinking(sent, continuation.moved)
+        self._reasoning_tokens = _tokens_of_thinking(sent, continuation.moved)
 
     def rewrite(self, event: Event) -> list[bytes]:
         event |= {name: self.facts[name] for name in ("id", "created") if name in self.facts}
         if event.get("usage"):
-            self._mend_usage(event["usage"])
+            self._adjust_usage(event["usage"])
         if not event["choices"]:
             return [encode(event)]
         choice = event["choices"][0]
@@ -59,8 +59,8 @@ class ChunkSplice(Splice):
         delta = choice.get("delta")
         is_opening = bool(delta and delta.pop("role", None))
         has_finished = bool(choice.get("finish_reason"))
-        output = self._mend_text(choice)
-        self._mend_logprobs(choice, output)
+        output = self._adjust_text(choice)
+        self._adjust_logprobs(choice, output)
         self._count(output)
         self.saw(output, is_finish=bool(choice.get("finish_reason")))
         if is_opening and not (any(delta.values()) or output.ids or choice.get("finish_reason")):
@@ -72,11 +72,11 @@ class ChunkSplice(Splice):
     def _count(self, output: Output) -> None:
         """For an answer that we end ourselves, and whose usage the engine therefore never tells."""
         self._usage["completion_tokens"] += len(output.ids)
-        if self._thought or output.reasoning:
+        if self._reasoning_tokens or output.reasoning:
             details = self._usage.setdefault("completion_tokens_details", {"reasoning_tokens": 0})
             details["reasoning_tokens"] += len(output.ids) if output.reasoning else 0
 
-    def _mend_text(self, choice: Event) -> Output:
+    def _adjust_text(self, choice: Event) -> Output:
         """Returns what the engine said."""
         holder, key = (choice["delta"], "content") if "delta" in choice else (choice, "text")
         thinking = [name for name in _THINKING if holder.get(name)]
@@ -106,7 +106,7 @@ class ChunkSplice(Splice):
             choice |= {"finish_reason": "stop", "stop_reason": stops.found}
         return reasoning, text
 
-    def _mend_logprobs(self, choice: Event, output: Output) -> None:
+    def _adjust_logprobs(self, choice: Event, output: Output) -> None:
         if not choice.get("logprobs"):
             return
         is_overlap = output.text and not (choice.get("text") or choice.get("delta", {}).get("content"))
@@ -115,19 +115,21 @@ class ChunkSplice(Splice):
         elif offsets := choice["logprobs"].get("text_offset"):
             offsets[:] = [each + self._offset for each in offsets]
 
-    def _mend_usage(self, usage: Event) -> None:
+    def _adjust_usage(self, usage: Event) -> None:
         prompt, made = usage["prompt_tokens"] - self.moved, self.output_tokens(usage["completion_tokens"])
         usage |= {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made}
         details = usage.get("prompt_tokens_details") or {}
         details |= {name: min(count, prompt) for name, count in details.items() if isinstance(count, int)}
         details = usage.get("completion_tokens_details") or {}
         if "reasoning_tokens" in details:
-            details["reasoning_tokens"] = min((details["reasoning_tokens"] or 0) + self._thought, made)
+            details["reasoning_tokens"] = min(
+                (details["reasoning_tokens"] or 0) + self._reasoning_tokens, made
+            )
 
     def _end(self, last: Event) -> list[bytes]:
         """A stop string lay across the cut, so the engine would go on."""
         self.has_ended = True
-        self._mend_usage(self._usage)
+        self._adjust_usage(self._usage)
         head = {name: last[name] for name in ("id", "object", "created", "model") if name in last}
         usage = [encode(head | {"choices": [], "usage": self._usage})] if self._wants_usage else []
         return [*usage, sse.event(b"[DONE]")]

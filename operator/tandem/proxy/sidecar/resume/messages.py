@@ -34,10 +34,10 @@ class MessageSplice(Splice):
         elif kind == "message_delta" or event.get("index"):
             self.saw(Output(), is_finish=True)
         if kind == "message_delta":
-            self._mend_usage(event["usage"])
+            self._adjust_usage(event["usage"])
         return [encode(each, is_named=True) for each in events]
 
-    def _mend_usage(self, usage: Event) -> None:
+    def _adjust_usage(self, usage: Event) -> None:
         """What it says of the prompt is what the first stream said."""
         first = self.facts.get("usage", {})
         usage |= {name: first.get(name, 0) for name in usage if name.endswith("input_tokens")}

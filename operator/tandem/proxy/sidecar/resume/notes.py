@@ -1,4 +1,4 @@
-"""The notes that say what a client has had of an answer. Releases meet, so they only gain facts.
+"""The notes that say what a client has had of an answer. Other releases read them, so they only gain facts.
 
 Each line of a note is one step: `[text, ids, reasoning, facts]`, less the empty ones at its end. A later fact
 replaces an earlier one.

@@ -31,13 +31,13 @@ class ResponseSplice(Splice):
         if self._new_id is None and kind in (_ADDED, *_LAST):
             events = self._open(event)
         elif self._new_id and self._new_id in (event.get("item_id"), event.get("item", {}).get("id")):
-            events = self._go_on(event)
+            events = self._continue_message(event)
         elif kind == _ADDED or kind in _LAST:
             self.saw(Output(), is_finish=True)
         if not self._new_id and "output_index" in event:
             event["output_index"] += 1
         if kind in _LAST:
-            self._mend_response(event["response"])
+            self._adjust_response(event["response"])
         for each in events if "sequence" in self.facts else ():
             each["sequence_number"] = self.facts["sequence"] = self.facts["sequence"] + 1
         return [encode(each, is_named=True) for each in events]
@@ -59,7 +59,7 @@ class ResponseSplice(Splice):
             event,
         ]
 
-    def _go_on(self, event: Event) -> list[Event]:
+    def _continue_message(self, event: Event) -> list[Event]:
         kind = event["type"]
         if "item_id" in event:
             event["item_id"] = self._item_id
@@ -80,7 +80,7 @@ class ResponseSplice(Splice):
         part = (item.get("content") or [{"type": "output_text", "annotations": []}])[0]
         return item | {"id": self._item_id, "content": [part | {"text": "".join(self._texts)}]}
 
-    def _mend_response(self, response: Event) -> None:
+    def _adjust_response(self, response: Event) -> None:
         response |= self.facts.get("response", {})
         if response.get("max_output_tokens"):
             response["max_output_tokens"] = self._limit or response["max_output_tokens"] + self.moved

@@ -1,6 +1,6 @@
 """The stages that a request has only if the router asks for a recorded stream.
 
-take the journal -> (parse) -> record, or go on -> (get the answer) -> join -> deliver
+take the journal -> (parse) -> record, or continue -> (get the answer) -> join -> deliver
 """
 
 import re
@@ -80,7 +80,7 @@ class Resumption:
         if added or rest is not given:
             request.fields, request.is_edited = rest | added, True
 
-    async def go_on(self) -> None:
+    async def continue_answer(self) -> None:
         """Replaces the request with the one that gives the rest of its answer."""
         request, given = self._request, self._request.fields
         try:
