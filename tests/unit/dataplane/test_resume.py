@@ -164,6 +164,18 @@ async def test_hand_overs_are_not_counted_as_failures(net):
     assert service.resumed("handed_over") == 7
 
 
+async def test_the_tokens_of_a_stream_that_was_handed_over_to_nobody_are_counted(net):
+    service = await start(net, keys="ab")
+    asked, sidecar = await service.serving()
+
+    sidecar.admission.draining_since = 0.0
+    sidecar.server.interrupt(HttpError(503, "shutting_down", "The server is shutting down."))
+
+    assert (await asked)["errors"]
+    await until(lambda: counted(service.router, "tandem_router_requests_total"))
+    assert counted(service.router, "tandem_router_tokens_total", kind="completion") > 0
+
+
 async def test_a_stream_outlives_its_sidecar(net):
     service = await start(net)
     asked, sidecar = await service.serving()

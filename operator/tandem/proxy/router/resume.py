@@ -184,8 +184,7 @@ class Resumer:
         broken.skip_until[attempt.state.boot] = monotonic() + (
             resume_rules.SETTLE_SECONDS if is_engine_fault else _LOOK_AGAIN
         )
-        if cause == Break.HANDED_OVER:
-            request.attempts.pop()
+        if cause == Break.HANDED_OVER:  # no failure, but the attempt stays, so that its tokens are counted
             return
         attempt.failure = _AS_RETRY[cause]
         failures = [each.failure for each in request.attempts if each.failure in retry.REPEATS_WORK]
