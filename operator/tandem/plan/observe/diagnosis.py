@@ -96,9 +96,13 @@ def is_crash_looping(pod: Object) -> bool:
     return "CrashLoopBackOff" in waiting
 
 
+def is_quota_refusal(message: str) -> bool:
+    """Kubernetes tells it from other refusals only by this word, which may also be in an object's name."""
+    return bool(re.search(r" quota(?:[: ]|$)", message))
+
+
 def is_over_quota(workload: Object) -> bool:
-    """Kubernetes tells a quota's refusal from others only in its message."""
-    return "quota" in (_refusal(workload) or "")
+    return is_quota_refusal(_refusal(workload) or "")
 
 
 def diagnose_workload(workload: Object) -> Finding | None:

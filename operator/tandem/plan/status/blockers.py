@@ -8,6 +8,7 @@ from tandem.api.faults import Fault
 from tandem.api.service import Service
 from tandem.kube.objects import Object, controller_of, is_deleting, name_of, role_of, title
 from tandem.plan.observe import reasons
+from tandem.plan.observe.diagnosis import is_quota_refusal
 from tandem.plan.observe.finding import Finding, Level
 from tandem.plan.observe.replicas import WORKLOADS
 from tandem.plan.rollout.children import Plan
@@ -101,7 +102,7 @@ def refused(child: Object, status: int, message: str) -> Finding | None:
             Level.STUCK, reasons.INVALID_SPEC, f"{path}: the API server refuses {title(child)}", message
         )
     if status == 403:
-        reason = reasons.QUOTA_EXCEEDED if "quota" in message else reasons.FORBIDDEN
+        reason = reasons.QUOTA_EXCEEDED if is_quota_refusal(message) else reasons.FORBIDDEN
         return Finding(Level.STUCK, reason, f"{title(child)} cannot be written", message)
     return None
 
