@@ -190,6 +190,17 @@ def test_a_restart_that_the_first_release_recorded_stays_and_is_not_told_again()
     assert Outcome(pods, healed, after=away).events == []
 
 
+def test_another_warning_about_a_pod_is_not_taken_for_a_restart():
+    pods = [pod("d1"), pod("r1")]
+    cordoned = Outcome(pods, member("d1"))
+    cordoned.status["warnings"] = ["d1: its node a is cordoned or about to go"]
+
+    away = Outcome(pods, after=cordoned)
+
+    assert not away.status.get("restarts")
+    assert not away.status.get("warnings")
+
+
 def test_a_proof_that_the_first_release_quoted_is_not_told_again():
     released = Outcome(PAIR, *HEALTHY)
     del released.status["kvProof"]

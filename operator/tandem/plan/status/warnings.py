@@ -1,5 +1,6 @@
 """`status.warnings`: findings that block nothing."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Final
 
@@ -28,6 +29,9 @@ from tandem.units import seconds
 
 _ROUTE_CONDITIONS: Final = ("Accepted", "ResolvedRefs")
 _MOST_LOST: Final = 8
+_FIRST_RELEASE_RESTART: Final = re.compile(
+    r"(\S+): \S+ (?:restarted by its sidecar|exited with code|ran out of memory)"
+)
 
 
 def service_warnings(snapshot: Snapshot, plan: Plan | None, readiness: Readiness) -> Iterator[Finding]:
@@ -144,4 +148,5 @@ def restart_warnings(snapshot: Snapshot, readiness: Readiness) -> Iterator[tuple
 
 def _restarts_in_warnings(status: Status) -> list[Restart]:
     """The first release had no `status.restarts`. It began each such warning with the pod's name."""
-    return [Restart(pod=line.partition(": ")[0], message=line) for line in status.warnings]
+    matches = filter(None, map(_FIRST_RELEASE_RESTART.match, status.warnings))
+    return [Restart(pod=found[1], message=found.string) for found in matches]
