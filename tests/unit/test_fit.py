@@ -378,6 +378,24 @@ def test_weights_beyond_the_whole_gpu_are_refused_on_any_engine(tmp_path, engine
     assert fault.severity == "error"
 
 
+def test_each_of_sglangs_copies_has_its_own_gpus_weights_and_cache(tmp_path):
+    def pool(**parallelism):
+        subject = service(model=URI, engine={"type": "sglang"}, decode={"parallelism": parallelism})
+        return Survey(80 * GIB, models.write(tmp_path, MIXTRAL)).of(subject)[0][0]
+
+    one, four = pool(tensor=2), pool(tensor=2, data=4)
+
+    assert one.requests > 0
+    assert (four.gpus, four.weights, four.requests) == (8, one.weights, 4 * one.requests)
+
+
+def test_a_pools_own_flag_turns_off_the_second_recurrent_state(fit):
+    def peak(**settings):
+        return fit(SMOLLM2, config={"model_type": "falcon_h1"}, **settings)[0].peak
+
+    assert peak(pool={"args": ["--no-enable-prefix-caching"]}) == peak(kv={"prefixCaching": False}) < peak()
+
+
 def test_a_model_with_only_mistrals_params_is_sized(tmp_path):
     params = {"dim": 5120, "n_layers": 40, "n_heads": 32, "n_kv_heads": 8, "head_dim": 128}
     (tmp_path / "params.json").write_text(json.dumps(params))

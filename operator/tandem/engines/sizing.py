@@ -19,6 +19,7 @@ class Sizing:
     tensor: int = 1
     pipeline: int = 1
     data: int = 1
+    copies: int = 1  # of the whole model in one replica. Unlike data-parallel ranks they share no experts
     expert: bool = False
     context_split: int = 1  # GPUs that share one request's cache, beyond what tensor does
     fraction: float = 1.0  # of a GPU's memory

@@ -84,10 +84,10 @@ def estimate(pool: PoolModel) -> PoolFit:
     requests = None
     if cache is not None and length and request:
         # Requests take turns to be at their peak.
-        requests = max(0, cache - peak + request) // request * sizing.data
+        requests = max(0, cache - peak + request) // request * sizing.data * sizing.copies
     return PoolFit(
         role=pool.role,
-        gpus=0 if pool.on_cpu else sizing.tensor * sizing.pipeline * sizing.data,
+        gpus=0 if pool.on_cpu else sizing.tensor * sizing.pipeline * sizing.data * sizing.copies,
         memory=pool.memory,
         weights=weights,
         cache=cache,

@@ -26,9 +26,10 @@ def sizing(service: Service, role: Role) -> Sizing:
     moves = any(re.match(_MOVES_WEIGHTS, FLAGS.name(word) or "") for word in words)
     moves = moves or model.quantization not in (None, "fp8", *_READ_AS_THEY_ARE)
     return Sizing(
-        # Each attention group holds the attention layers and a cache of its own. Copies share nothing.
+        # Each attention group holds the attention layers and a cache of its own.
         tensor=shape.tensor // shape.attention_data,
         data=shape.attention_data,
+        copies=shape.data,
         pipeline=shape.pipeline,
         expert=shape.expert,
         fraction=fraction or _USUAL_FRACTION,

@@ -9,7 +9,7 @@ from typing import Any, Final
 from tandem.api.names import Role
 from tandem.api.service import Service
 from tandem.engines.sizing import Batch, Sizing
-from tandem.engines.vllm.flags import FLAGS
+from tandem.engines.vllm.flags import FLAGS, prefix_caching
 from tandem.engines.vllm.launch import launch
 from tandem.engines.vllm.release import release
 
@@ -82,7 +82,7 @@ def sizing(service: Service, role: Role) -> Sizing:
         value_bytes=value_bytes,
         conv_bytes=_STATE_BYTES.get(FLAGS.value(words, "--mamba-cache-dtype") or ""),
         state_bytes=_STATE_BYTES.get(FLAGS.value(words, "--mamba-ssm-cache-dtype") or ""),
-        state_copies=1 if service.spec.kv.prefix_caching is False else 2,
+        state_copies=1 if prefix_caching(service, role) is False else 2,
         frees_windows=_frees_windows(service, words),
         certain=not has(_RESIZE_THE_CACHE),
         unknown=next((what for what, applies in unknown.items() if applies), None),
