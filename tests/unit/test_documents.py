@@ -158,6 +158,15 @@ def test_a_status_that_this_release_does_not_know_warns(validate):
     assert places(validate(GOOD + "status: {phase: Running}")) == [(9, "warning", "status")]
 
 
+@pytest.mark.parametrize("status", ['{observedGeneration: "1"}', "{decode: {desired: many}}"])
+def test_a_status_of_the_wrong_type_warns_and_is_left_out_of_a_render(validate, tmp_path, capsys, status):
+    (path := tmp_path / "qwen.yaml").write_text(f"{GOOD}status: {status}")
+
+    assert places(validate(path.read_text())) == [(9, "warning", "status")]
+    assert main(["render", "-f", str(path)]) == 0
+    assert "kind: Deployment" in capsys.readouterr().out
+
+
 def test_folders_are_read_to_the_depth_that_is_asked(validate, tmp_path):
     (tmp_path / "deep.yaml").mkdir()
     for name, text in (

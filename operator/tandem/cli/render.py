@@ -6,6 +6,8 @@ import json
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from pydantic import ValidationError
+
 from tandem import __version__
 from tandem.api.endpoint import Endpoint
 from tandem.api.service import Service
@@ -45,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         child
         for each in loaded.manifests
         if each.service
-        for child in _children(each.service, Status.of(each.document.value), image)
+        for child in _children(each.service, _status(each.document.value), image)
     )
     endpoints = (each.endpoint for each in loaded.manifests if each.endpoint)
     children = itertools.chain(
@@ -64,6 +66,14 @@ def _print_list(children: Iterator[Object]) -> None:
     for index, child in enumerate(children):
         print(",\n" if index else "\n", textwrap.indent(json.dumps(child, indent=2), " " * 4), sep="", end="")
     print("\n  ]\n}")
+
+
+def _status(resource: Object) -> Status:
+    """A file's status may have been typed by hand. Loading has warned of one that cannot be read."""
+    try:
+        return Status.of(resource)
+    except ValidationError:
+        return Status()
 
 
 def _children(service: Service, status: Status, image: TandemImage) -> Iterator[Object]:

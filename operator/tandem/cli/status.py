@@ -39,8 +39,6 @@ def run(args: argparse.Namespace) -> int:
     except ClusterError as error:
         print(f"tandem status: {error}", file=sys.stderr)
         return 1
-    except BrokenPipeError:  # as in `tandem status --watch | head`
-        sys.stdout = None
     return 0
 
 

@@ -1,12 +1,14 @@
 """What `tandem status`, `verify` and `operator` say when they cannot do their job."""
 
 import json
+import os
 import socket
+import subprocess
 
 import pytest
 import yaml
 
-from tests.support.commands import tandem
+from tests.support.commands import tandem, tandem_argv
 from tests.support.rendering import manifest
 
 
@@ -22,6 +24,18 @@ def test_an_unknown_name_is_answered_with_the_known_ones(kubectl):
     assert f"'qwn' in namespace {kubectl.namespace}, which has: qwen" in refusal(
         tandem(kubectl, "status", "qwn"), 1
     )
+
+
+def test_a_watch_ends_quietly_when_its_reader_has_gone(kubectl):
+    kubectl.apply(manifest({"name": "qwen"}))
+    reader, writer = os.pipe()
+    os.close(reader)
+
+    with open(writer, "w") as pipe:
+        argv = tandem_argv(kubectl, "status", "qwen", "--watch")
+        done = subprocess.run(argv, stdout=pipe, stderr=subprocess.PIPE, text=True, timeout=120)
+
+    assert (done.returncode, done.stderr) == (141, "")
 
 
 def test_status_says_that_no_operator_has_seen_the_service(kubectl):

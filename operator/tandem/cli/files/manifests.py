@@ -203,7 +203,11 @@ def _status_faults(raw: dict[str, Any]) -> Iterator[Fault]:
         unknown = [each["loc"] for each in error.errors() if each["type"] == "extra_forbidden"]
         if unknown:
             reason = f"has the unknown field {unknown[0][-1]}, which the API server refuses"
-            yield warning("status", reason, "remove status: the operator writes it")
+        elif loc := error.errors()[0]["loc"]:
+            reason = f"has a value of the wrong type for {loc[-1]}, which the API server refuses"
+        else:
+            return  # not a mapping, which `check` reports
+        yield warning("status", reason, "remove status: the operator writes it")
 
 
 def _duplicate_keys(manifest: Manifest) -> Iterator[Finding]:
