@@ -261,7 +261,7 @@ spec:
                   type: object
                 type: array
               conflicts:
-                description: Names that a service claims in vain.
+                description: Names that a service offers, but that an older service already has.
                 items:
                   properties:
                     model:

@@ -1714,7 +1714,7 @@ spec:
                         description: When it began to hold.
                       clusterFull:
                         type: boolean
-                        description: Its replicas take the place of old ones, since a pod found no room.
+                        description: Its replicas take the place of old ones, since a pod found no capacity.
                       message:
                         type: string
                         description: Why it was promoted, or has failed.

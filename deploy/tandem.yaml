@@ -1778,7 +1778,7 @@ spec:
                             type: number
                         type: object
                       clusterFull:
-                        description: Its replicas take the place of old ones, since a pod found no room.
+                        description: Its replicas take the place of old ones, since a pod found no capacity.
                         type: boolean
                       id:
                         description: The value of the annotation tandem.dev/promote that lets it go on.
@@ -2140,7 +2140,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               conflicts:
-                description: Names that a service claims in vain.
+                description: Names that a service offers, but that an older service already has.
                 items:
                   properties:
                     keptBy:

@@ -87,7 +87,7 @@ class EndpointStatus(StatusModel):
     models: list[ServedModel] = Field(default_factory=list)
     """Every name that it serves: models, aliases and adapters."""
     conflicts: list[Conflict] = Field(default_factory=list)
-    """Names that a service claims in vain."""
+    """Names that a service offers, but that an older service already has."""
     warnings: list[str] = Field(default_factory=list)
     """Findings that block nothing."""
     conditions: list[Condition] = Field(

@@ -99,7 +99,7 @@ class CanaryStatus(StatusModel):
     since: Time | None = None
     """When it began to hold."""
     cluster_full: bool | None = None
-    """Its replicas take the place of old ones, since a pod found no room."""
+    """Its replicas take the place of old ones, since a pod found no capacity."""
     message: str | None = None
     """Why it was promoted, or has failed."""
     stable: SideStatus | None = None

@@ -163,7 +163,7 @@ def _lines(found: Object) -> Iterator[str]:
     if any(gpus.values()) and (restarts or gpus["old"] != gpus["new"]):
         yield f"  GPUs: {gpus['old']} before, {gpus['new']} after, {found['extraGpus']} extra in between"
     if restarts:
-        yield f"  with room: {_outlook(found['withRoom'], found['replicas'])}"
+        yield f"  with spare GPUs: {_outlook(found['withRoom'], found['replicas'])}"
         yield f"  with none: {_outlook(found['withoutRoom'], found['replicas'])}"
 
 

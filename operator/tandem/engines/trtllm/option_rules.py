@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Final
 
-from tandem.api.faults import MAX_FAULTS_PER_LIST, Fault, warning
+from tandem.api.faults import MAX_FAULTS_PER_LIST, NOT_A_MAPPING, Fault, warning
 from tandem.api.service import Service
 from tandem.engines.capabilities import refused
 from tandem.engines.trtllm import options
@@ -175,7 +175,7 @@ def _values(service: Service) -> Iterator[Fault]:
             yield Fault(base, f"is larger than {_LARGEST >> 10}Ki", "shorten it")
         for key in ("kv_cache_config", "scheduler_config"):
             if not isinstance(values.get(key, {}), dict):
-                yield Fault(f"{base}.{key}", "must be a mapping", "write it as {key: value}")
+                yield Fault(f"{base}.{key}", *NOT_A_MAPPING)
         scheduler = values.get("scheduler_config")
         policy = scheduler.get("capacity_scheduler_policy") if isinstance(scheduler, dict) else None
         if policy is not None and policy not in _POLICIES:

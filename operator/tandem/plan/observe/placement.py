@@ -109,7 +109,7 @@ def unscheduled_finding(pod: Object, snapshot: Snapshot, capacity_freeing: bool)
         return Finding(Level.TROUBLE, reasons.UNBOUND_CLAIM, f"{name}: waiting for a volume", detail, fix)
     cause = obstacle(pod, role, snapshot) if _lacks_capacity(pod) else ""
     if capacity_freeing and _lacks_capacity(pod) and not cause and not is_waiting(pod, snapshot):
-        return Finding(Level.PROGRESS, reasons.SCHEDULING, f"{name}: waiting for old pods to make room")
+        return Finding(Level.PROGRESS, reasons.SCHEDULING, f"{name}: waiting for old pods to free capacity")
     if gates(pod):
         fix = "if it stays so, raise the quota of its ClusterQueue, or check spec.scheduling.queue"
         return Finding(Level.PROGRESS, reasons.WAITING_FOR_CAPACITY, f"{name}: waiting for Kueue", cause, fix)
