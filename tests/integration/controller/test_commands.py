@@ -31,7 +31,7 @@ def test_a_watch_ends_quietly_when_its_reader_has_gone(kubectl):
     reader, writer = os.pipe()
     os.close(reader)
 
-    with open(writer, "w") as pipe:
+    with os.fdopen(writer, "w") as pipe:
         argv = tandem_argv(kubectl, "status", "qwen", "--watch")
         done = subprocess.run(argv, stdout=pipe, stderr=subprocess.PIPE, text=True, timeout=120)
 
