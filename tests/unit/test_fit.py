@@ -396,6 +396,12 @@ def test_a_pools_own_flag_turns_off_the_second_recurrent_state(fit):
     assert peak(pool={"args": ["--no-enable-prefix-caching"]}) == peak(kv={"prefixCaching": False}) < peak()
 
 
+def test_settings_for_another_runtime_do_not_hide_the_verdict(fit):
+    for_browsers = {"transformers.js_config": {"kv_cache_dtype": {"q4f16": "float16"}}}
+
+    assert fit(SMOLLM2, config=for_browsers) == fit(SMOLLM2)
+
+
 def test_a_model_with_only_mistrals_params_is_sized(tmp_path):
     params = {"dim": 5120, "n_layers": 40, "n_heads": 32, "n_kv_heads": 8, "head_dim": 128}
     (tmp_path / "params.json").write_text(json.dumps(params))

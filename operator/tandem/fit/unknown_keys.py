@@ -34,6 +34,7 @@ _HARMLESS: Final = re.compile(
     r"|layer_switch|order_of_interleaved_layers|attention_method|attention_hidden_size|hybrid_layer_ids"
     r"|num_mem_blocks|use_shared_attention_adapter|attn_res_block_size|no_kda_lora|use_kda_lora"
     r"|decoder_sparse_step|for_llm_compressor|nope_layer_interval|embd_layer|head_dtype|use_logn_attn"
+    r"|transformers\.js_config"  # only that library reads it
     r"|attention\.causal|ssm\.(time_step_rank|dt_b_c_rms)|attention\.q_lora_rank"
 )
 # Keys that choose among cached tokens, or that describe weights, in one architecture.
