@@ -12,7 +12,7 @@ from tandem.api.service import Service
 from tandem.cli.colour import coloured
 from tandem.cli.files import manifests
 from tandem.cli.table import printable
-from tandem.kube.objects import Key, Object, annotations, status_of
+from tandem.kube.objects import LAST_APPLIED, Key, Object, annotations, status_of
 from tandem.plan.diff import compare
 from tandem.validate.check import check
 
@@ -97,7 +97,7 @@ def _with_live(raw: Object, live: Object) -> Object:
 
 def _last_applied(live: Object) -> Object:
     try:
-        applied = json.loads(annotations(live).get(manifests.LAST_APPLIED, ""))
+        applied = json.loads(annotations(live).get(LAST_APPLIED, ""))
     except ValueError:
         applied = None
     return applied if isinstance(applied, dict) and "metadata" in applied else {"metadata": {}}

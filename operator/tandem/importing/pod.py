@@ -7,6 +7,7 @@ from typing import Final
 from tandem.api import names
 from tandem.api.service import GPU_RESOURCES
 from tandem.importing import command_line, shell
+from tandem.importing.defaults import remove_defaults
 from tandem.importing.draft import CannotImport, Draft
 from tandem.importing.engines.catalog import DEFAULT, READERS, TITLES
 from tandem.importing.shell import Command
@@ -18,6 +19,7 @@ _SET_BY_TANDEM: Final = ("restartPolicy", "terminationGracePeriodSeconds")
 
 
 def from_deployment(source: Object) -> Draft:
+    remove_defaults(source)
     draft, spec = named_after(source), source["spec"]
     template = spec.pop("template")
     role = carry_own_pod(draft, template["spec"], "spec.template.spec")

@@ -9,6 +9,7 @@ from tandem.api import names
 Object = dict[str, Any]
 
 OWNER_ANNOTATION: Final = "tandem.dev/owner"
+LAST_APPLIED: Final = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 class Key(NamedTuple):

@@ -5,13 +5,15 @@ import re
 from collections.abc import Iterator
 from typing import Any, Final
 
+from tandem.kube.objects import LAST_APPLIED
+
 REDACTED: Final = "REDACTED"
 _CREDENTIAL: Final = re.compile(r"(?i)(token|secret|passw(or)?d|credentials?|[-_a-z]key|auth\w*)$")
 _IN_TEXT: Final = re.compile(
     r"(?i)(?<=://)(?P<user>[^/@\s]{1,256})(?=@)"
     r"""|(?:token|secret|passw(?:or)?d|[-_]key|bearer)\\?["']?[=: ] ?\\?["']?(?P<value>[^\s"',\\]{6,})"""
 )
-_LEFT_OUT: Final = ("managedFields", "kubectl.kubernetes.io/last-applied-configuration")
+_LEFT_OUT: Final = ("managedFields", LAST_APPLIED)
 _SHORTEST_CREDENTIAL: Final = 8
 _PLAIN_SETTING: Final = re.compile(r"(?i)[-\d.]{0,7}|true|false|debug|info|warn(ing)?")
 

@@ -20,12 +20,12 @@ from tandem.cli.colour import coloured
 from tandem.cli.files import documents
 from tandem.cli.files.documents import Document, Problem
 from tandem.cli.table import printable
+from tandem.kube.objects import LAST_APPLIED
 from tandem.validate.check import check
 from tandem.validate.endpoint import check_endpoint
 
 # `kubectl apply` keeps a copy of the object in an annotation, and this is the limit for those.
 MAX_OBJECT_BYTES: Final = 256 << 10
-LAST_APPLIED: Final = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 @dataclass(frozen=True)
