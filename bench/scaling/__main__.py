@@ -11,7 +11,7 @@ from bench.scaling.service import ROLES, Hardware, Outcome
 from sandbox.process import SandboxError
 from tandem.state import Targets
 
-_MOST_COST = 1.25
+_MAX_COST = 1.25
 
 
 def _reversals(outcome: Outcome) -> int:
@@ -61,7 +61,7 @@ def main() -> int:
             f"| {_reversals(outcome)} |"
         )
     own = outcomes["With targets"]
-    return int(own.share(targets) < 0.9 or own.replica_seconds > _MOST_COST * best.replica_seconds)
+    return int(own.share(targets) < 0.9 or own.replica_seconds > _MAX_COST * best.replica_seconds)
 
 
 if __name__ == "__main__":

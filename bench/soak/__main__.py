@@ -27,7 +27,7 @@ from sandbox.process import CHECKOUT, SandboxError, say
 
 _CLIENTS = 56
 _STREAMS_PER_MINUTE = 2000  # at least. On a slower machine the faults go on for longer
-_MOST_OVERTIME = 3  # times the length that was asked for
+_MAX_OVERTIME = 3  # times the length that was asked for
 _ROUND_SECONDS = 120  # of faults in pods, between two rollouts
 _ROUND_SECONDS_WITH_NODES = 40  # between two faults of a node
 _SHORT_DRAINS = 2  # the first one's pods may not have read the new drainTimeout yet
@@ -98,7 +98,7 @@ def _soak(
 
     def goes_on() -> bool:
         share = (time.monotonic() - began) / (minutes * 60)
-        return share < 1 or (len(load.ended) < least and share < _MOST_OVERTIME)
+        return share < 1 or (len(load.ended) < least and share < _MAX_OVERTIME)
 
     def finish(*work: Iterator[record.Fault]) -> None:
         running = [pool.submit(inflicted.extend, each) for each in work]

@@ -16,7 +16,7 @@ from sandbox.simulator.text import chat_prompt, expected_text, tokenize
 
 MODEL = "soak"
 TIMEOUT = 60.0  # for a whole answer; several times what a restart takes
-_MOST_REQUESTS = 20_000  # of each client
+_MAX_REQUESTS = 20_000  # of each client
 _OPENINGS = 12
 _LONG_SHARE, _LONG_TOKENS = 0.02, 120  # these outlast a short drain
 
@@ -44,7 +44,7 @@ class Clients:
         chance = random.Random(f"{self._seed} {name}")
         # Plain HTTP: load no certificates.
         with httpx.Client(base_url=self._url, timeout=TIMEOUT, trust_env=False, verify=False) as http:
-            for number in range(_MOST_REQUESTS):
+            for number in range(_MAX_REQUESTS):
                 request, arrivals = f"{name}-{number}", list[float]()
                 self._open[request] = time.monotonic()
                 outcome, detail = _ask(http, request, *_draw(chance), arrivals)

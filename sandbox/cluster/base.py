@@ -17,7 +17,7 @@ from sandbox.cluster.network import UPLINK
 from sandbox.process import CHECKOUT, SandboxError, locked, say
 
 PUBLISHED_NODE_PORT = 30800
-MOST_NODES = 8
+MAX_NODES = 8
 
 _DROP_ALL = f"""
 table inet cut {{
@@ -50,8 +50,8 @@ class Cluster(abc.ABC):
 
     def up(self, owner: Path | None = None, nodes: int = 1) -> None:
         """Start it, unless it is up. With `owner`, it lasts only while that file is locked."""
-        if not 1 <= nodes <= MOST_NODES:
-            raise SandboxError(f"NODES must be from 1 to {MOST_NODES}, not {nodes}")
+        if not 1 <= nodes <= MAX_NODES:
+            raise SandboxError(f"NODES must be from 1 to {MAX_NODES}, not {nodes}")
         with locked(self.state.with_suffix(".lock")):
             if self.is_up():
                 self._check_is_as_asked(nodes)

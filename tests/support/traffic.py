@@ -13,7 +13,7 @@ from sandbox.process import wait_until
 from tests.support.simulator import expected_text
 from tests.support.specs import MODEL
 
-MOST_REQUESTS = 5000
+MAX_REQUESTS = 5000
 
 
 def stream(url: str, tokens: int = 8, key: str = "") -> str | None:
@@ -72,7 +72,7 @@ class Tally:
 
 
 @contextlib.contextmanager
-def streaming_load(url: str, clients: int, tokens: int, ask=stream, most: int = MOST_REQUESTS):
+def streaming_load(url: str, clients: int, tokens: int, ask=stream, most: int = MAX_REQUESTS):
     """`ask` takes the place of `stream`, to send a key or to ask a real engine."""
     tally, stop, lock = Tally(), threading.Event(), threading.Lock()
 

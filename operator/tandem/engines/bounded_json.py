@@ -10,8 +10,8 @@ import msgspec
 from msgspec import Raw
 
 SMALL_BYTES: Final = 256 << 10
-MOST_FIELDS: Final = 1024
-MOST_ITEMS: Final = 4096
+MAX_FIELDS: Final = 1024
+MAX_ITEMS: Final = 4096
 
 Text = bytes | bytearray | Raw
 
@@ -19,13 +19,13 @@ _read_object: Final = msgspec.json.Decoder(dict[str, Raw]).decode
 _read_array: Final = msgspec.json.Decoder(list[Raw]).decode
 # msgspec skips the items of an array that such a struct has no field for.
 _FirstItems: Final[Any] = msgspec.defstruct(
-    "_FirstItems", [(f"item{at}", Raw, None) for at in range(MOST_ITEMS)], array_like=True, gc=False
+    "_FirstItems", [(f"item{at}", Raw, None) for at in range(MAX_ITEMS)], array_like=True, gc=False
 )
 
 
 class TooManyFields(Exception):
     def __init__(self) -> None:
-        super().__init__(f"An object in the body has more than {MOST_FIELDS} fields.")
+        super().__init__(f"An object in the body has more than {MAX_FIELDS} fields.")
 
 
 class _Name(str):
@@ -36,13 +36,13 @@ def read_object(text: Text) -> dict[str, Raw]:
     """An object's fields, with their values unread."""
     if len(text) <= SMALL_BYTES:
         fields = _read_object(text)
-        if len(fields) > MOST_FIELDS:
+        if len(fields) > MAX_FIELDS:
             raise TooManyFields
         return fields
     seen = count(1)
 
     def counted(_: type, name: str) -> _Name:
-        if next(seen) > MOST_FIELDS:
+        if next(seen) > MAX_FIELDS:
             raise TooManyFields
         return _Name(name)
 
@@ -51,8 +51,8 @@ def read_object(text: Text) -> dict[str, Raw]:
 
 
 def first_items(text: Text) -> list[Raw]:
-    """Up to `MOST_ITEMS` of an array's items, unread."""
+    """Up to `MAX_ITEMS` of an array's items, unread."""
     if len(text) <= SMALL_BYTES:
-        return _read_array(text)[:MOST_ITEMS]
+        return _read_array(text)[:MAX_ITEMS]
     items = msgspec.structs.astuple(msgspec.json.decode(text, type=_FirstItems))
     return [item for item in items if item is not None]

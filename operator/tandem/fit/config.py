@@ -9,7 +9,7 @@ from typing import Any, Final
 
 Json = Mapping[str, Any]
 
-MOST_LAYERS: Final = 1000
+MAX_LAYERS: Final = 1000
 _TEXT_MODELS: Final = ("thinker_config", "text_config", "llm_config", "language_config")
 # What a multimodal model may state once for all its parts.
 _INHERITED: Final = (

@@ -4,7 +4,7 @@ from typing import Final
 
 from tandem.fit import unknown_keys
 from tandem.fit.caches import Layer, State, Tokens
-from tandem.fit.config import MOST_LAYERS, Config, Json, Unusable
+from tandem.fit.config import MAX_LAYERS, Config, Json, Unusable
 from tandem.fit.model import ENCODER, ModelShape
 from tandem.fit.weights import Weights
 
@@ -43,8 +43,8 @@ def shape(metadata: Json) -> ModelShape:
     }
     config = Config(own, family, _DEFAULTS.get(family, {}))
     count = config.need("block_count")
-    if count > MOST_LAYERS:
-        raise Unusable(f"it has more than {MOST_LAYERS} layers")
+    if count > MAX_LAYERS:
+        raise Unusable(f"it has more than {MAX_LAYERS} layers")
     if family in _DIFFUSION:
         raise Unusable("it is a diffusion model")
     layers: list[Layer] = [()] * count

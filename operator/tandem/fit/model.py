@@ -8,7 +8,7 @@ from typing import Final
 
 from tandem.fit import attention, layer_kinds, recurrent, sparse, unknown_keys, weights
 from tandem.fit.caches import Layer, Tokens
-from tandem.fit.config import MOST_LAYERS, Config, Json, Unusable, mapping, merged, text_model
+from tandem.fit.config import MAX_LAYERS, Config, Json, Unusable, mapping, merged, text_model
 from tandem.fit.weights import Weights
 
 _LAYERS: Final = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
@@ -47,8 +47,8 @@ def shape(description: Json, overrides: Json) -> ModelShape:
     listed = 0 if any(config.stated.get(key) for key in _LAYERS) else layer_kinds.listed_layers(config)
     config.skip(*_LAYERS)
     count = config.count("decoder_layers") or listed or config.need(*_LAYERS)
-    if count > MOST_LAYERS:
-        raise Unusable(f"it has more than {MOST_LAYERS} layers")
+    if count > MAX_LAYERS:
+        raise Unusable(f"it has more than {MAX_LAYERS} layers")
     sizes, (length, longest) = weights.estimate(config, count), _lengths(config)
     layers: list[Layer] = [()] * count
     # PaliGemma attends both ways only within its prompt.

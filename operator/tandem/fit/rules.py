@@ -10,7 +10,7 @@ from tandem.fit.model import ModelShape
 
 _UNCERTAINTY: Final = 0.05  # of the weights, where the files do not give their exact size
 _GPUS_PER_NODE: Final = 8
-_MOST_STAGES: Final = 16
+_MAX_STAGES: Final = 16
 _OVERFLOW: Final = {
     "nowhere": "",
     "host": ", so some layers will run on the CPU, slowly",
@@ -163,11 +163,11 @@ def _smallest_split_advice(pool: PoolModel) -> str | None:
         splits = [(1, count) for count in range(1, _GPUS_PER_NODE + 1)]
     else:
         sizes = [each for each in range(1, _GPUS_PER_NODE + 1) if _divides(pool.shape, each)]
-        wider = [(n * _GPUS_PER_NODE, 1) for n in range(2, _MOST_STAGES + 1)]
+        wider = [(n * _GPUS_PER_NODE, 1) for n in range(2, _MAX_STAGES + 1)]
         splits = [(each, 1) for each in sizes] + (
             [split for split in wider if _divides(pool.shape, split[0])]
             if pool.receives_kv
-            else [(sizes[-1], n) for n in range(2, _MOST_STAGES + 1)]
+            else [(sizes[-1], n) for n in range(2, _MAX_STAGES + 1)]
         )
     for tensor, pipeline in splits:
         if _lacks_memory(pool.split(tensor, pipeline)):

@@ -10,7 +10,7 @@ from tandem.fit.config import Config, mapping
 _EXPERTS: Final = ("num_experts", "moe_num_experts", "n_routed_experts", "num_local_experts")
 _UNGATED: Final = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu", "relu2", "xielu")
 _STORED_BYTES: Final = {"float32": 4, "float16": 2, "bfloat16": 2}
-_LEAST_UNQUANTIZED_BYTES: Final = 1.4  # of files for each estimated parameter: between 8 bits and 16
+_MIN_UNQUANTIZED_BYTES: Final = 1.4  # of files for each estimated parameter: between 8 bits and 16
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Weights:
 
     def is_quantized(self, file_bytes: int | None) -> bool:
         """Not every quantizer says so in a file that is read, but its files are too small for 16 bits."""
-        return bool(self.quantized_bits) or 0 < (file_bytes or 0) < _LEAST_UNQUANTIZED_BYTES * self.parameters
+        return bool(self.quantized_bits) or 0 < (file_bytes or 0) < _MIN_UNQUANTIZED_BYTES * self.parameters
 
     def loaded(self, file_bytes: int | None, sizing: Sizing) -> float:
         quantized = self.is_quantized(file_bytes)

@@ -25,8 +25,8 @@ from tandem.validate.check import check
 
 FILE: Final = "history.json"
 FORMAT: Final = 1
-MOST_ENTRIES: Final = 20
-MOST_BYTES: Final = 256 << 10
+MAX_ENTRIES: Final = 20
+MAX_BYTES: Final = 256 << 10
 RESTART_KEYS: Final = tuple(restart_keys(*names.ROLES))
 _SIZES: Final = ("spec.paused", *(f"spec.{role}.replicas" for role in names.ROLES))
 _NO_SPEC: Final = Raw(b"null")
@@ -145,7 +145,7 @@ def _with_spec(entry: Entry, snapshot: Snapshot, digest: str, revisions: Mapping
         engine_version=snapshot.service.engine_version,
         digest=digest,
         restarts=restart_annotations(snapshot.resource),
-        spec=Raw(spec) if len(spec) <= MOST_BYTES else _NO_SPEC,
+        spec=Raw(spec) if len(spec) <= MAX_BYTES else _NO_SPEC,
     )
 
 
@@ -187,7 +187,7 @@ def _bounded(entries: list[Entry]) -> list[Entry]:
     """The oldest go first. The one that a rollback would return to stays."""
     good = next((each for each in reversed(entries[:-1]) if each.outcome == Outcome.COMPLETED), None)
     for entry in entries[:-1]:
-        if len(entries) <= MOST_ENTRIES and sum(len(each.spec) for each in entries) <= MOST_BYTES:
+        if len(entries) <= MAX_ENTRIES and sum(len(each.spec) for each in entries) <= MAX_BYTES:
             break
         entries = [each for each in entries if each is not entry or each is good]
     return entries

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 _LINE: Final = re.compile(rb"(?:([\w.-]{1,63}):[ \t]+)?([\x21-\x7e]+)")
 _SHORT_KEY: Final = 16
-_MOST_NAMED: Final = 8
+_MAX_NAMED: Final = 8
 
 
 class Keys:
@@ -43,7 +43,7 @@ class Keys:
                 ignored += [] if key else [number]
         self.names = frozenset(self._tenants.values())
         short = sum([len(each) < _SHORT_KEY for each in keys])
-        self.count = KeyCount(len(keys), short, len(ignored), tuple(ignored[:_MOST_NAMED]), len(self.names))
+        self.count = KeyCount(len(keys), short, len(ignored), tuple(ignored[:_MAX_NAMED]), len(self.names))
         # Skipping a line, unlike refusing the file, cannot keep a revoked key alive.
         if ignored:
             log.warning(
@@ -98,7 +98,7 @@ class Keyring:
         if self._own is None:
             return None
         keyless = [each.name for each in stated if each.name not in self._own.value.names]
-        return replace(self._own.value.count, keyless=tuple(keyless[:_MOST_NAMED]))
+        return replace(self._own.value.count, keyless=tuple(keyless[:_MAX_NAMED]))
 
     def reload(self, file_names: Mapping[str, str]) -> None:
         """Reads the files again. `file_names` is `Settings.key_files`."""

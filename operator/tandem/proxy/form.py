@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any, Final
 
-from tandem.engines.bounded_json import MOST_FIELDS
+from tandem.engines.bounded_json import MAX_FIELDS
 from tandem.proxy.relay.errors import HttpError
 from tandem.proxy.relay.headers import Headers
 
@@ -54,8 +54,8 @@ class _Parts:
 
     def on_part_begin(self) -> None:
         self._count, self._name = self._count + 1, b""
-        if self._count > MOST_FIELDS:
-            raise HttpError(400, "too_many_fields", f"The form has more than {MOST_FIELDS} parts.")
+        if self._count > MAX_FIELDS:
+            raise HttpError(400, "too_many_fields", f"The form has more than {MAX_FIELDS} parts.")
 
     def on_header_field(self, data: bytes, start: int, end: int) -> None:
         self._header = bytes(data[start:end]).lower()

@@ -9,7 +9,7 @@ from typing import Final
 
 import msgspec
 
-_MOST_PENDING_BYTES: Final = 4 << 20
+_MAX_PENDING_BYTES: Final = 4 << 20
 _EXIT_WITHIN: Final = 1.0
 
 
@@ -28,7 +28,7 @@ class Output:
         return self._refused_lines + self._failed_lines
 
     def write(self, lines: bytes) -> None:
-        if self._given - self._taken > _MOST_PENDING_BYTES:
+        if self._given - self._taken > _MAX_PENDING_BYTES:
             self._refused_lines += lines.count(b"\n")
             return
         self._given += len(lines)

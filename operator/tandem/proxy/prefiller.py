@@ -10,7 +10,7 @@ from tandem.proxy.relay.headers import Headers
 from tandem.state import INFERENCE_PORT
 
 UNKNOWN_PREFILL: Final = "unknown_prefill"
-_MOST_TARGETS: Final = 16
+_MAX_TARGETS: Final = 16
 
 
 def requested(headers: Headers) -> bytes | None:
@@ -51,7 +51,7 @@ def look_up(value: bytes, members: Members, service: str, kv_key: str | None) ->
     The pool's Service stands for any member, and gives none. A `kv_key` of None matches every key.
     """
     targets = value.split(b",")
-    if len(targets) > _MOST_TARGETS:
+    if len(targets) > _MAX_TARGETS:
         return None
     named = []
     for target in targets:

@@ -9,8 +9,8 @@ from typing import Final
 WINDOW: Final = 60.0
 _USUAL_ANSWER: Final = 256  # tokens, where a request has no lower limit
 _SMOOTHING: Final = 0.1
-_LEAST_RATIO: Final = 0.05
-_MOST_RATIO: Final = 50.0
+_MIN_RATIO: Final = 0.05
+_MAX_RATIO: Final = 50.0
 _FREED_SHARE: Final = 0.2
 
 
@@ -35,7 +35,7 @@ class Spending:
         self._guessed -= guess
         if is_whole and guess:
             self._ended += 1
-            ratio = min(max(tokens / guess, _LEAST_RATIO), _MOST_RATIO)
+            ratio = min(max(tokens / guess, _MIN_RATIO), _MAX_RATIO)
             self._ratio += (ratio - self._ratio) * max(_SMOOTHING, 1 / self._ended)
         if not tokens:
             return

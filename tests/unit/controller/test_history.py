@@ -83,10 +83,10 @@ def test_a_spec_that_has_worked_is_not_held_as_a_canary_again():
 
 def test_the_history_is_bounded_and_keeps_the_last_spec_that_worked():
     service = PlannedService()
-    for number in range(history.MOST_ENTRIES + 5):
+    for number in range(history.MAX_ENTRIES + 5):
         service.edit("crashing", **seeded(number))
 
-    assert [each.number for each in service.history] == [1, *range(8, history.MOST_ENTRIES + 7)]
+    assert [each.number for each in service.history] == [1, *range(8, history.MAX_ENTRIES + 7)]
     assert roll_back(service) == 1
 
 
@@ -95,7 +95,7 @@ def test_large_specs_leave_room_in_a_config_map():
     for number in range(6):
         service.edit("ready", tenants=[{"name": f"{'t' * 50}{each}"} for each in range(number, 1500)])
 
-    assert len(history.written(service.history)) < 2 * history.MOST_BYTES
+    assert len(history.written(service.history)) < 2 * history.MAX_BYTES
     assert roll_back(service) == 6
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tandem.plan.observe import replicas
 from tandem.plan.observe.snapshot import Snapshot
 from tandem.plan.rollout.children import plan_children
-from tandem.plan.rollout.groups import MOST_PENDING_GANGS
+from tandem.plan.rollout.groups import MAX_PENDING_GANGS
 from tandem.proxy.sidecar.multinode.membership import GroupMembership, follow, lead
 from tandem.state import Node
 from tests.support.rendering import IMAGE, children, manifest, pods_of, service
@@ -53,7 +53,7 @@ def test_a_gang_scheduler_is_given_every_group_at_once(gang):
     assert len(paced([], [], decode=POOL, scheduling={"gang": gang, "queue": "llm"})) == 2
 
 
-@pytest.mark.parametrize(("scheduling", "most"), [({}, 1), ({"gang": "volcano"}, MOST_PENDING_GANGS)])
+@pytest.mark.parametrize(("scheduling", "most"), [({}, 1), ({"gang": "volcano"}, MAX_PENDING_GANGS)])
 def test_an_absurd_count_renders_only_the_groups_that_can_start(scheduling, most):
     """Rendering two billion would never end."""
     spec = {"decode": POOL | {"replicas": 2_000_000_000}, "scheduling": scheduling}

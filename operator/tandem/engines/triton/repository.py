@@ -22,7 +22,7 @@ COMMON: Final = (
     *("prompt_embedding_table_data_type", "encoder_input_features_data_type"),
 )
 DECODING_MODES: Final = ("medusa", "eagle", "lookahead")
-MOST_RANKS: Final = 64
+MAX_RANKS: Final = 64
 
 _BATCH: Final = 64
 _BLS_INSTANCES: Final = 16  # each instance of a BLS model is a process, and holds one request
@@ -34,7 +34,7 @@ def settings(service: Service) -> Triton:
 
 def world_size(service: Service) -> int:
     """Of one engine. A spec with more is refused, but its pod is still made for the other checks."""
-    return min(service.spec.decode.parallelism.gpus, MOST_RANKS)
+    return min(service.spec.decode.parallelism.gpus, MAX_RANKS)
 
 
 def tokenizer(service: Service) -> str | None:

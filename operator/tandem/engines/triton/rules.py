@@ -12,7 +12,7 @@ from tandem.engines.capabilities import refused
 from tandem.engines.flags import arg_entries
 from tandem.engines.triton import launch
 from tandem.engines.triton.flags import BOTH, FLAGS, FRONT_END_ONLY, HISTORY
-from tandem.engines.triton.repository import MAIN, MOST_RANKS, Repository, settings
+from tandem.engines.triton.repository import MAIN, MAX_RANKS, Repository, settings
 from tandem.engines.trtllm import option_rules, options
 
 BASE: Final = "spec.engine.triton"
@@ -26,8 +26,8 @@ def there_is_one_pool(service: Service) -> Iterator[Fault]:
 
 
 def the_ranks_have_the_gpus(service: Service) -> Iterator[Fault]:
-    if (ranks := service.spec.decode.parallelism.gpus_per_pod) > MOST_RANKS:
-        reason = f"needs {ranks} ranks in one pod, and {MOST_RANKS} is the most"
+    if (ranks := service.spec.decode.parallelism.gpus_per_pod) > MAX_RANKS:
+        reason = f"needs {ranks} ranks in one pod, and {MAX_RANKS} is the most"
         yield Fault("spec.decode.parallelism", reason, "lower tensor or pipeline")
     # An orchestrator places the engines itself, and the templates' rules count their GPUs.
     if settings(service).repository != "templates" and not launch.orchestrates(service):

@@ -9,7 +9,7 @@ from tandem.engines.vllm.release import release
 
 RUNNER: Final = (0, 10, 1)
 # For --max-loras. With vLLM's default of 1, a batch serves one adapter only. Each slot takes GPU memory.
-_MOST_SLOTS: Final = 8
+_MAX_SLOTS: Final = 8
 _LIVE_SLOTS: Final = 4
 
 
@@ -24,7 +24,7 @@ def words(service: Service) -> list[str]:
 def defaults(service: Service) -> dict[str, object]:
     """Flags that `args` may state differently."""
     flags: dict[str, object] = {}
-    if slots := _LIVE_SLOTS if service.loads_adapters_live else min(len(service.start_adapters), _MOST_SLOTS):
+    if slots := _LIVE_SLOTS if service.loads_adapters_live else min(len(service.start_adapters), _MAX_SLOTS):
         flags |= {"--enable-lora": True, "--max-loras": slots}
     if service.spec.engine.speculative and release(service) < (0, 6, 3):
         flags["--use-v2-block-manager"] = True

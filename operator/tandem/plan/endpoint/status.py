@@ -14,7 +14,7 @@ from tandem.plan.observe.finding import Finding, Level
 from tandem.plan.observe.snapshot import Snapshot
 from tandem.plan.status.warnings import route_warnings
 
-_MOST_LINES: Final = 8
+_MAX_LINES: Final = 8
 
 
 def endpoint_status(
@@ -46,7 +46,7 @@ def endpoint_status(
 
 
 def _table_warnings(table: Table, unwatched: Sequence[str]) -> Iterator[str]:
-    for each in table.conflicts[:_MOST_LINES]:
+    for each in table.conflicts[:_MAX_LINES]:
         yield f"{each.refused} cannot serve {each.model}: {each.kept_by} had that name first; rename one"
     if unwatched:
         yield f"spec.namespaces: the operator does not watch {', '.join(unwatched)}; see watchNamespaces"
@@ -75,7 +75,7 @@ def _conditions(
 ) -> Iterator[Condition]:
     earlier = {each.type: each for each in before.conditions}
     lines = [line for each in before.conditions for line in (each.message or "").splitlines()]
-    message = "\n".join(each.line(lines) for each in findings[:_MOST_LINES]) or "it passes requests on"
+    message = "\n".join(each.line(lines) for each in findings[:_MAX_LINES]) or "it passes requests on"
 
     def condition(kind: str, status: ConditionStatus) -> Condition:
         last = earlier.get(kind)

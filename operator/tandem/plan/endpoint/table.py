@@ -15,7 +15,7 @@ from tandem.render.proxy import SETTINGS_FILE
 from tandem.state import Settings, Upstream, read_settings
 
 # A ConfigMap holds 1 MiB, and status lists each name too.
-MOST_NAME_BYTES: Final = 400_000
+MAX_NAME_BYTES: Final = 400_000
 _BYTES_PER_NAME: Final = 150
 
 
@@ -36,7 +36,7 @@ class Table:
     extra_routes: set[str] = field(default_factory=set)
     models: list[ServedModel] = field(default_factory=list)
     conflicts: list[Conflict] = field(default_factory=list)
-    left_out: int = 0  # services whose names would exceed MOST_NAME_BYTES
+    left_out: int = 0  # services whose names would exceed MAX_NAME_BYTES
 
 
 def offer_of(service: Object, settings: Object | None) -> Offer | None:
@@ -75,7 +75,7 @@ def table_for(endpoint: Endpoint, offers: Iterable[Offer]) -> Table:
     for offer in sorted(chosen, key=lambda each: (each.created, each.key)):
         upstream = offer.upstream
         size += sum(len(name.encode()) + _BYTES_PER_NAME for name in upstream.models)
-        if size > MOST_NAME_BYTES:
+        if size > MAX_NAME_BYTES:
             table.left_out += 1
             continue
         won = tuple(name for name in upstream.models if owners.setdefault(name, offer.key) == offer.key)

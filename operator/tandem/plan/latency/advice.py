@@ -9,7 +9,7 @@ from tandem.kube.objects import Object
 from tandem.plan.latency import sizing
 from tandem.plan.latency.profile import Profile, ratio
 
-_FEWEST_STREAMS: Final = 0.5  # a fraction, since the routers' counts decay
+_MIN_STREAMS: Final = 0.5  # a fraction, since the routers' counts decay
 _NOTABLE: Final = 0.25  # of a time
 
 
@@ -31,14 +31,14 @@ def latency_report(profile: Profile, service: Service) -> Object:
     )
     report: Object = {
         "targets": {
-            name: {"seconds": target, "met": round(met / count, 3) if count >= _FEWEST_STREAMS else None}
+            name: {"seconds": target, "met": round(met / count, 3) if count >= _MIN_STREAMS else None}
             for name, target, met, count in counts
             if target
         },
         "meanSeconds": {},
         "advice": [],
     }
-    if traffic.first_tokens >= _FEWEST_STREAMS:
+    if traffic.first_tokens >= _MIN_STREAMS:
         report["meanSeconds"] = {name: round(seconds, 4) for name, seconds in _parts(profile).items()}
     missed = {
         name
@@ -131,7 +131,7 @@ def _more_replicas(role: str, needed: int, ready: int, service: Service) -> str:
 def _for_pools(profile: Profile, *, is_per_token_missed: bool) -> Iterator[str]:
     """A prefill pool costs a transfer, and saves the steps of running streams the time of the prompts."""
     engines, parts = len(profile.prefill.members) + len(profile.decode.members), _parts(profile)
-    if not (profile.prompts and profile.traffic.answers >= _FEWEST_STREAMS):
+    if not (profile.prompts and profile.traffic.answers >= _MIN_STREAMS):
         return
     busy = profile.prompt_work / engines
     if not profile.prefill.members:

@@ -15,7 +15,7 @@ _MEAN_OVER: Final = 10.0
 _LAG: Final = 45.0  # of that mean and the routers' rates
 _TREND_OVER: Final = 900.0  # long, so that a burst is no trend
 _LONGEST_START: Final = 900.0  # nothing can be foreseen for longer
-_MOST_GROWTH: Final = 1.3
+_MAX_GROWTH: Final = 1.3
 
 
 def start_seconds(pods: Sequence[Object], role: str) -> float:
@@ -62,4 +62,4 @@ class Forecast:
         if now - self._needs[0][0] < _TREND_OVER / 3:
             return level
         slope = linear_regression([time for time, _ in self._needs], [each for _, each in self._needs]).slope
-        return min(level + max(slope, 0.0) * (start + _LAG), level * _MOST_GROWTH)
+        return min(level + max(slope, 0.0) * (start + _LAG), level * _MAX_GROWTH)

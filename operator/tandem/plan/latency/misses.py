@@ -13,10 +13,10 @@ from tandem.plan.latency.profile import Profile
 from tandem.plan.observe import reasons
 from tandem.plan.observe.finding import Finding, Level
 
-_FEWEST_TO_WARN: Final = 20  # streams
-_FEWEST_TO_KEEP: Final = 2
+_MIN_TO_WARN: Final = 20  # streams
+_MIN_TO_KEEP: Final = 2
 _DEVIATIONS: Final = 3.0
-_LEAST_MARGIN: Final = 0.03  # of the share: requests miss in bursts, so many prove less than they seem to
+_MIN_MARGIN: Final = 0.03  # of the share: requests miss in bursts, so many prove less than they seem to
 _KEPT_FOR: Final = 900.0  # seconds after the share was last too low
 _BEST_MARGIN: Final = 1.1
 
@@ -45,7 +45,7 @@ class Misses:
         ):
             missed, unreachable = _warnings(self._service, name)
             was_unreachable = unreachable in self.findings
-            if met < sizing.SHARE * count and count >= _FEWEST_TO_KEEP:
+            if met < sizing.SHARE * count and count >= _MIN_TO_KEEP:
                 self._last_missed[name] = now
             was_reported = was_unreachable or missed in self.findings
             is_kept = was_reported and now - self._last_missed[name] < _KEPT_FOR
@@ -74,7 +74,7 @@ def _warnings(service: Service, name: str) -> tuple[Finding, Finding]:
 
 
 def _is_clearly_missed(met: float, count: float) -> bool:
-    if count < _FEWEST_TO_WARN:
+    if count < _MIN_TO_WARN:
         return False
     margin = _DEVIATIONS * math.sqrt(sizing.SHARE * (1 - sizing.SHARE) / count)
-    return met / count < sizing.SHARE - max(margin, _LEAST_MARGIN)
+    return met / count < sizing.SHARE - max(margin, _MIN_MARGIN)

@@ -20,14 +20,14 @@ from tandem.plan.latency.profile import Profile, PromptSize, ratio
 
 SHARE: Final = 0.9  # of requests, which should meet a target
 _BUDGET_USED: Final = 0.5  # of the misses that are allowed. The other target needs some too
-_FEWEST_MISSES: Final = 0.01
-_MOST_STRETCH: Final = 2.0
+_MIN_MISSES: Final = 0.01
+_MAX_STRETCH: Final = 2.0
 # Margins: load swings faster than replicas start, and beyond a pool's capacity every request misses.
-_MOST_BUSY: Final = 0.75
+_MAX_BUSY: Final = 0.75
 _BATCH_USED: Final = 0.8
-_MOST_SUPPRESSED: Final = 1.1
+_MAX_SUPPRESSED: Final = 1.1
 _DISTANT: Final = 1.5  # batches that differ by less than this factor give no slope
-_FEWEST_REQUESTS: Final = 3
+_MIN_REQUESTS: Final = 3
 
 
 class StepLine(NamedTuple):
@@ -37,7 +37,7 @@ class StepLine(NamedTuple):
 
 def best_first_token(profile: Profile) -> float | None:
     """What nine requests in ten would see with no queue at all."""
-    if profile.traffic.first_tokens < _FEWEST_REQUESTS:
+    if profile.traffic.first_tokens < _MIN_REQUESTS:
         return None
     below = 0.0
     for each in sorted(profile.prompts, key=lambda each: each.compute + each.transfer):
@@ -58,14 +58,14 @@ def replicas_for_first_token(profile: Profile) -> float | None:
     if best is None or best > target or not work:
         return None
     within = [each for each in profile.prompts if each.compute + each.transfer <= target]
-    allowed = max((sum(each.share for each in within) - SHARE) * _BUDGET_USED, _FEWEST_MISSES)
+    allowed = max((sum(each.share for each in within) - SHARE) * _BUDGET_USED, _MIN_MISSES)
     residual = _residual_seconds(profile) * _stretch(profile)
     low, high = work, 2 * work + 10
     while high - low > 0.01:
         middle = (low + high) / 2
         is_enough = _late_share(within, target, middle, work, residual) <= allowed
         low, high = (low, middle) if is_enough else (middle, high)
-    return max(high, work / _MOST_BUSY)
+    return max(high, work / _MAX_BUSY)
 
 
 def replicas_for_per_token(profile: Profile) -> float | None:
@@ -79,7 +79,7 @@ def replicas_for_per_token(profile: Profile) -> float | None:
     # Clients that wait for each answer send more as answers get faster, so their streams do not get fewer.
     # Other clients' do, so that counts only in part.
     running = sum(min(member.running, member.inflight) for member in profile.decode.members)
-    return min(max(streams, running), streams * _MOST_SUPPRESSED) / batch
+    return min(max(streams, running), streams * _MAX_SUPPRESSED) / batch
 
 
 def step_line(profile: Profile) -> StepLine | None:
@@ -110,7 +110,7 @@ def _stretch(profile: Profile) -> float:
     predicted = _wait_share(replicas, work) * _residual_seconds(profile) / (replicas - work)
     # Waits that are short beside the prompts' own time are lost in the error of that.
     noise = profile.compute_seconds / 2
-    return min(max(ratio(profile.queue_seconds + noise, predicted + noise), 1.0), _MOST_STRETCH)
+    return min(max(ratio(profile.queue_seconds + noise, predicted + noise), 1.0), _MAX_STRETCH)
 
 
 def _wait_share(replicas: float, work: float) -> float:

@@ -14,7 +14,7 @@ from tandem.plan.rollout.spares import Spare
 from tandem.render.pool import FrozenPool
 
 # Of one pool. It bounds the work of a reconcile, whatever count the spec asks for.
-MOST_PENDING_GANGS: Final = 16
+MAX_PENDING_GANGS: Final = 16
 
 
 def number(group: str) -> int:
@@ -63,7 +63,7 @@ class Groups:
             kept = self._made.get(pool, [])[: counts[pool]]
             pending[pool] = sum(self._is_pending(group, frozen[pool].group_size) for group in kept)
             if frozen[pool].is_ganged:
-                allowed[pool] = min(counts[pool], len(kept) + max(MOST_PENDING_GANGS - pending[pool], 0))
+                allowed[pool] = min(counts[pool], len(kept) + max(MAX_PENDING_GANGS - pending[pool], 0))
             else:
                 allowed[pool] = len(kept)
                 in_turn.append(pool)

@@ -260,7 +260,7 @@ def _no_capacity(plan: Plan, stall: Stall) -> Finding:
     target = plan.rollout.pools.get(stall.role)
     path = f"spec.{stall.role}.rollout" if target else "spec.rollout"
     no_surge = target and not target.max_surge
-    lack = "maxSurge is 0" if no_surge else "there is no room for a new replica"
+    lack = "maxSurge is 0" if no_surge else "there is no capacity for a new replica"
     more = "raise maxSurge" if no_surge else "add capacity"
     fix = f"{more}, or set maxUnavailable: {stall.max_unavailable} in {path}"
     if stall.outage:

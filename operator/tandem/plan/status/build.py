@@ -13,11 +13,11 @@ from tandem.plan.observe.snapshot import Snapshot
 from tandem.plan.rollout.children import Plan
 from tandem.plan.rollout.readiness import Readiness
 from tandem.plan.rollout.verdict import RolloutVerdict
-from tandem.plan.status.conditions import MOST_LINES, conditions
+from tandem.plan.status.conditions import MAX_LINES, conditions
 from tandem.plan.status.events import Event, status_events
 from tandem.plan.status.warnings import restart_warnings, service_warnings
 
-MOST_WARNINGS: Final = 20
+MAX_WARNINGS: Final = 20
 
 
 def build_status(
@@ -31,8 +31,8 @@ def build_status(
     before, service, transfer = snapshot.status, snapshot.accepted, readiness.transfer
     earlier = before.lines
     findings = sorted([*verdict.causes, *readiness.findings, *verdict.notes], key=lambda each: each.level)
-    general = [*service_warnings(snapshot, plan, readiness), *write_warnings][:MOST_WARNINGS]
-    restarts = list(restart_warnings(snapshot, readiness))[: MOST_WARNINGS - len(general)]
+    general = [*service_warnings(snapshot, plan, readiness), *write_warnings][:MAX_WARNINGS]
+    restarts = list(restart_warnings(snapshot, readiness))[: MAX_WARNINGS - len(general)]
     warnings = [*general, *(finding for _, finding in restarts)]
     pools = {
         role: _pool_status(snapshot, plan, readiness, role, sizes[role], verdict.last_good.get(role))
@@ -58,7 +58,7 @@ def build_status(
     if snapshot.reports.pending and not readiness.is_blocked and _outline(before) == _outline(status):
         # The operator has just started, and the stored status knows more than it does.
         return before, []
-    shown = [*findings[:MOST_LINES], *(transfer.findings[:MOST_LINES] if transfer else ()), *warnings]
+    shown = [*findings[:MAX_LINES], *(transfer.findings[:MAX_LINES] if transfer else ()), *warnings]
     return status, list(dict.fromkeys(status_events(before, status, shown)))
 
 

@@ -19,7 +19,7 @@ from tandem.plan.rollout.target import pool_size
 from tandem.render.shared import scale_to_zero_roles
 from tandem.state import decode_can_serve
 
-MOST_LINES: Final = 8
+MAX_LINES: Final = 8
 _HOLDS: Final = (reasons.AWAITING_PROMOTION, reasons.TOO_LITTLE_TRAFFIC)  # the operator has nothing to do
 
 
@@ -28,9 +28,9 @@ def conditions(snapshot: Snapshot, readiness: Readiness, findings: Sequence[Find
     earlier = snapshot.status.lines
 
     def condition(kind: str, value: ConditionStatus, causes: Sequence[Finding]) -> Condition:
-        lines = [finding.line(earlier) for finding in causes[:MOST_LINES]]
-        if len(causes) > MOST_LINES:
-            lines.append(f"and {len(causes) - MOST_LINES} more")
+        lines = [finding.line(earlier) for finding in causes[:MAX_LINES]]
+        if len(causes) > MAX_LINES:
+            lines.append(f"and {len(causes) - MAX_LINES} more")
         old = snapshot.status.condition(kind)
         return Condition(
             type=kind,

@@ -28,14 +28,14 @@ from tandem.state import Capability
 from tandem.units import seconds
 
 _ROUTE_CONDITIONS: Final = ("Accepted", "ResolvedRefs")
-_MOST_LOST: Final = 8
+_MAX_LOST: Final = 8
 _FIRST_RELEASE_RESTART: Final = re.compile(
     r"(\S+): \S+ (?:restarted by its sidecar|exited with code|ran out of memory)"
 )
 
 
 def service_warnings(snapshot: Snapshot, plan: Plan | None, readiness: Readiness) -> Iterator[Finding]:
-    yield from readiness.lost[:_MOST_LOST]
+    yield from readiness.lost[:_MAX_LOST]
     yield from (each.note for each in (plan.last_replicas if plan else ()) if each.note)
     yield from router_warnings(snapshot)
     if service := snapshot.accepted:

@@ -18,8 +18,8 @@ Card = dict[str, Any]
 
 _PATH: Final = b"/v1/models"
 _KEPT_FOR: Final = 10.0  # seconds
-_MOST_KEPT: Final = 20_000
-_MOST_LISTINGS: Final = 8  # at once, since each is a request to every service
+_MAX_KEPT: Final = 20_000
+_MAX_LISTINGS: Final = 8  # at once, since each is a request to every service
 
 
 class _Cards(msgspec.Struct):
@@ -30,7 +30,7 @@ class ModelList:
     def __init__(self, services: Services) -> None:
         self._services, self._started = services, int(time.time())
         self._kept: dict[tuple[Service, bytes], tuple[float, list[Card] | None]] = {}  # None: no valid key
-        self._listings = asyncio.Semaphore(_MOST_LISTINGS)
+        self._listings = asyncio.Semaphore(_MAX_LISTINGS)
 
     async def answer(self, request: Request, exchange: Exchange, credentials: bytes) -> None:
         if request.path == _PATH:
@@ -56,7 +56,7 @@ class ModelList:
         until, cards = self._kept.get(key, (0.0, []))
         if time.monotonic() > until:
             cards = self._read(service, cards, *await service.get(_PATH, credentials, request))
-            if len(self._kept) >= _MOST_KEPT:
+            if len(self._kept) >= _MAX_KEPT:
                 self._kept.clear()
             self._kept[key] = time.monotonic() + _KEPT_FOR, cards
         if not cards:

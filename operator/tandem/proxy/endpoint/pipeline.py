@@ -29,7 +29,7 @@ from tandem.proxy.stream import TokenStream, pass_on
 _IN_PATH: Final = re.compile(rb"/v2/models/([^/]+)")  # Triton's routes
 _CONNECT_FOR: Final = 3.0  # seconds: a Service may lead to a router that has just gone
 _CONNECT_AGAIN: Final = 0.1
-_MOST_ASKED: Final = 16  # services at once, for a stored response
+_MAX_ASKED: Final = 16  # services at once, for a stored response
 
 
 class EndpointPipeline(ClientPipeline):
@@ -81,8 +81,8 @@ class EndpointPipeline(ClientPipeline):
     async def _find_holder(self, request: Request, credentials: bytes) -> Service:
         """Such a request names no model, so the services are asked."""
         target, services = b"/v1/responses/" + request.path.split(b"/")[3], self._services.all
-        for start in range(0, len(services), _MOST_ASKED):
-            asked = services[start : start + _MOST_ASKED]
+        for start in range(0, len(services), _MAX_ASKED):
+            asked = services[start : start + _MAX_ASKED]
             answers = await asyncio.gather(*[each.get(target, credentials, request) for each in asked])
             for service, answer in zip(asked, answers, strict=True):
                 if answer[0] == 200:

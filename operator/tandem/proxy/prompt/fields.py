@@ -5,7 +5,7 @@ from typing import TypedDict
 import msgspec
 from msgspec import Raw
 
-from tandem.engines.bounded_json import MOST_ITEMS, SMALL_BYTES, first_items
+from tandem.engines.bounded_json import MAX_ITEMS, SMALL_BYTES, first_items
 from tandem.engines.fields import start_of
 
 _ABSENT = Raw()
@@ -51,11 +51,11 @@ _read_message = msgspec.json.Decoder(_Message).decode
 
 
 def read_fields(body: bytearray) -> PromptFields:
-    """`messages` holds the first `MOST_ITEMS` at most."""
+    """`messages` holds the first `MAX_ITEMS` at most."""
     if len(body) <= SMALL_BYTES:
         fields = _read_small(body)
         if isinstance(fields.messages, list):
-            del fields.messages[MOST_ITEMS:]
+            del fields.messages[MAX_ITEMS:]
         return fields
     large = _read_large(body)
     messages = first_items(large.messages) if start_of(large.messages).startswith(b"[") else None

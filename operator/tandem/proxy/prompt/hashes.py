@@ -12,7 +12,7 @@ from typing import Final
 from msgspec import Raw
 from xxhash import xxh3_64_intdigest as digest
 
-from tandem.engines.bounded_json import MOST_ITEMS, first_items
+from tandem.engines.bounded_json import MAX_ITEMS, first_items
 from tandem.engines.fields import start_of
 from tandem.proxy.prompt.fields import PromptFields, read_fields, read_role
 from tandem.proxy.prompt.tokens import estimate_tokens
@@ -73,7 +73,7 @@ def prompt_of(request: PromptFields, body: bytearray) -> Prompt:
     if request.tools or request.system or request.instructions:
         prompt.add([part for part in (request.tools, request.system, request.instructions) if part])
     turns = _turns(request)
-    is_cut = len(turns) == MOST_ITEMS  # its later turns all have the same hashes, and so keep their pod
+    is_cut = len(turns) == MAX_ITEMS  # its later turns all have the same hashes, and so keep their pod
     while turns and len(prompt.hashes) < _LATEST_MESSAGES and _is_instruction(turns[0]):
         prompt.add_in_steps(turns.pop(0))
     prompt.root, prompt.root_end = prompt.state, prompt.size

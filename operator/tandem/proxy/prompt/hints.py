@@ -6,7 +6,7 @@ Both change from one turn to the next, so hashed with the rest they would hide t
 import re
 from typing import Final
 
-_MOST_HINTS: Final = 16  # of each kind; the API allows four cache marks
+_MAX_HINTS: Final = 16  # of each kind; the API allows four cache marks
 _LOOK_BACK: Final = 32
 
 # Claude Code begins its system prompt with a line that holds a hash of the request.
@@ -40,7 +40,7 @@ def without_hints(body: bytearray) -> bytearray:
 def _find_all(body: bytearray, text: bytes) -> list[int]:
     found: list[int] = []
     at = body.find(text)
-    while at >= 0 and len(found) < _MOST_HINTS:
+    while at >= 0 and len(found) < _MAX_HINTS:
         found.append(at)
         at = body.find(text, at + 1)
     return found

@@ -11,8 +11,8 @@ BYTES_PER_TOKEN: Final = 4
 
 # An engine scales a picture down to a few thousand tokens at most, and makes some 25 of a second of sound.
 _MEDIA_BYTES_PER_TOKEN: Final = 1000
-_FEWEST_MEDIA_TOKENS: Final = 1000
-_MOST_MEDIA_TOKENS: Final = 4096
+_MIN_MEDIA_TOKENS: Final = 1000
+_MAX_MEDIA_TOKENS: Final = 4096
 
 # Looking at one spot in each stretch costs far less than a search, and misses only files smaller than that.
 _STRETCH: Final = 8192
@@ -35,7 +35,7 @@ def estimate_tokens(body: bytearray, size: int) -> int:
             ):
                 size -= end - start
                 tokens += min(
-                    max((end - start) // _MEDIA_BYTES_PER_TOKEN, _FEWEST_MEDIA_TOKENS), _MOST_MEDIA_TOKENS
+                    max((end - start) // _MEDIA_BYTES_PER_TOKEN, _MIN_MEDIA_TOKENS), _MAX_MEDIA_TOKENS
                 )
             at = searched = end
         at += _STRETCH

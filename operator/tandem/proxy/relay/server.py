@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _NEVER: Final = float("inf")
 _PIPELINE_DEPTH: Final = 8
-_MOST_HEADERS: Final = 256
+_MAX_HEADERS: Final = 256
 _SMALL_CHUNKED: Final = 256 << 10  # beyond this, a body of unknown length counts as the largest
 _LINGER: Final = 5.0  # closing on unread input resets the connection, and the client would lose our answer
 
@@ -239,8 +239,8 @@ class ServerConnection(BaseProtocol):
         exchange.method, most = parser.get_method(), self.limits.head_bytes
         if self.first_read + self.unparsed > most and len(lines(exchange.headers) + self.target) > most:
             raise self._head_too_large()
-        if len(exchange.headers) + self.repeats > _MOST_HEADERS:
-            raise HttpError(431, "headers_too_large", f"There are more than {_MOST_HEADERS} headers.")
+        if len(exchange.headers) + self.repeats > _MAX_HEADERS:
+            raise HttpError(431, "headers_too_large", f"There are more than {_MAX_HEADERS} headers.")
         self.headers, self.unparsed = {}, 0  # trailers go there, and no further
         if parser.should_upgrade():
             return

@@ -9,7 +9,7 @@ from tandem.proxy.request import STATUS_CLIENT_LEFT
 from tandem.proxy.router.request import RouterRequest
 from tandem.proxy.runtime import Runtime
 
-_MOST_ACCOUNTS: Final = 5000  # pairs of a tenant and a model. Names in the key file may come and go
+_MAX_ACCOUNTS: Final = 5000  # pairs of a tenant and a model. Names in the key file may come and go
 _OTHERS: Final = "(others)"  # no tenant can have this name
 _PARTS: Final = ("queue", "prefill", "transfer")
 
@@ -77,7 +77,7 @@ class Accounting:
         account = by_tenant.get(tenant)
         if account is None:
             self._count += 1
-            account = by_tenant.setdefault(tenant if self._count <= _MOST_ACCOUNTS else _OTHERS, _Account())
+            account = by_tenant.setdefault(tenant if self._count <= _MAX_ACCOUNTS else _OTHERS, _Account())
         return account
 
     def _tokens(self) -> list[tuple[tuple[str, ...], float]]:

@@ -24,7 +24,7 @@ from tandem.state import Canary, CanaryTraffic, Latencies, SideTraffic
 logger = logging.getLogger(__name__)
 
 # How far a router lets the canary's count stray: the greater of a number of conversations and a share.
-_LEAST_SLACK: Final = 16
+_MIN_SLACK: Final = 16
 _SLACK: Final = 0.015
 _SHORTEST: Final = 1e-4  # seconds
 _NOT_ITS_FAULT: Final = (401, 429)  # a key file on its way, or a full queue
@@ -127,7 +127,7 @@ class CanarySplit:
         side = CANARY if draw < canary.percent else STABLE
         count = self._sides[CANARY].conversations + self._sides[STABLE].conversations
         surplus = self._sides[CANARY].conversations - count * canary.percent / 100
-        if abs(surplus) >= max(float(_LEAST_SLACK), _SLACK * count):
+        if abs(surplus) >= max(float(_MIN_SLACK), _SLACK * count):
             side = STABLE if surplus > 0 else CANARY
         self._sides[side].conversations += 1
         return side

@@ -6,7 +6,7 @@ from typing import Final
 
 from tandem.proxy.prompt.hashes import Prompt
 
-_MOST_HOLDERS: Final = 8
+_MAX_HOLDERS: Final = 8
 _LEARNED_IN_A_ROW: Final = 3  # the most neighbouring hashes that a summary gives
 _PERIODS: Final = 16  # in each turnover of a cache
 
@@ -118,4 +118,4 @@ class PrefixIndex:
             self._young[prefix] = (holder,)
             return
         others = [each for each in holders if each.boot and each.boot != holder.boot]
-        self._young[prefix] = (*others[1 - _MOST_HOLDERS :], holder)
+        self._young[prefix] = (*others[1 - _MAX_HOLDERS :], holder)

@@ -12,7 +12,7 @@ from tandem.proxy.router.usage_stream import UsageEvents
 
 _SHARE: Final = 4  # all journals together take at most this part of the budget, so new requests still fit
 _FIRST_STEP: Final = 2 << 10
-_MOST_NOTES: Final = 8 << 20
+_MAX_NOTES: Final = 8 << 20
 _STEP_BYTE: Final = 0x5B
 _CAUSES: Final = {
     each.encode(): each for each in (*Obstacle.ALL, Break.ENGINE_FAILED, Break.POD_LOST, Break.HANDED_OVER)
@@ -104,7 +104,7 @@ class Journal(Rewriter):
         capacity = size + max(size // 4, _FIRST_STEP)  # a bytearray, too, grows by more than it needs
         total = len(self._request.body) + capacity
         fits_share = memory.used - self._counted + total <= exchange.budget.capacity // _SHARE
-        if size <= _MOST_NOTES and fits_share and exchange.keep(total):
+        if size <= _MAX_NOTES and fits_share and exchange.keep(total):
             memory.used += total - self._counted
             self._notes_capacity, self._counted = capacity, total
         else:

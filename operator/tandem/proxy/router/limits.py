@@ -19,7 +19,7 @@ from tandem.state import Tenant, TenantUse
 RATE_LIMITED: Final = "rate_limit_exceeded"
 _LOOK_AGAIN: Final = 0.05  # seconds
 _POLL_MARGIN: Final = 1.4
-_MOST_WAITS: Final = 8  # polls
+_MAX_WAITS: Final = 8  # polls
 
 
 class _Use:
@@ -54,7 +54,7 @@ class Limiter:
     async def admit(self, request: RouterRequest, tenant: Tenant) -> None:
         own = self._own.get(tenant.name) or self._own.setdefault(tenant.name, _OwnUse())
         period = self._members.poll_seconds * _POLL_MARGIN
-        deadline = monotonic() + _MOST_WAITS * period
+        deadline = monotonic() + _MAX_WAITS * period
         while not self._is_within_limits(tenant, own, period) and monotonic() < deadline:
             await asyncio.sleep(_LOOK_AGAIN)
         request.spending = own.spending

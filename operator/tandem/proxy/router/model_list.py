@@ -21,7 +21,7 @@ from tandem.state import VERSION_SUFFIX
 Json = dict[str, Any]
 
 _PATH: Final = b"/v1/models"
-_MOST_TRIES: Final = 2
+_MAX_TRIES: Final = 2
 _VERSION: Final = re.compile(VERSION_SUFFIX)
 
 
@@ -52,7 +52,7 @@ class ModelList:
         """It says more than the settings do, such as the longest context."""
         members = self._backend.decode_members()
         usable = [member for member in members if member.usable]
-        for member in random.sample(usable, min(len(usable), _MOST_TRIES)):
+        for member in random.sample(usable, min(len(usable), _MAX_TRIES)):
             _, body = await lookup.get(member, _PATH, request, self._runtime.keys)
             try:
                 msgspec.json.decode(body, type=_Cards)

@@ -21,7 +21,7 @@ from tandem.proxy.router.table import MANY_SLOTS, Candidates
 
 _WORK_WEIGHT: Final = 9.0
 _PRIOR_SECONDS: Final = 2.0  # a pod with less timed work than this is taken to be mostly like its pool
-_LEAST_TIMED_SECONDS: Final = 0.01
+_MIN_TIMED_SECONDS: Final = 0.01
 # Costs count as equal if they differ by less than the error of the estimates: the greater of these two.
 _ERROR_SECONDS: Final = 0.05
 _ERROR_SHARE: Final = 0.1  # of the prompt's own time
@@ -39,7 +39,7 @@ def learn_speeds(pods: Sequence[Pod]) -> Speeds | None:
     reports = [pod.state.prompts for pod in pods if pod.state.prompts is not None]
     tokens = sum([report.timed_tokens for report in reports])
     seconds = sum([report.timed_seconds for report in reports])
-    if len(reports) < len(pods) or seconds < _LEAST_TIMED_SECONDS or tokens <= 0:
+    if len(reports) < len(pods) or seconds < _MIN_TIMED_SECONDS or tokens <= 0:
         return None
     mean = tokens / seconds
     for pod, report in zip(pods, reports, strict=True):

@@ -167,7 +167,7 @@ class Resumer:
         request.failed_continuations += 1
         if (
             obstacle not in (Obstacle.OVERLAP, Obstacle.REFUSED)
-            or request.failed_continuations >= resume_rules.MOST_TRIES
+            or request.failed_continuations >= resume_rules.MAX_TRIES
         ):
             journal.give_up(obstacle)
         return False

@@ -10,7 +10,7 @@ from tandem.state import Capability, Phase
 WAIT_SECONDS: Final = 300.0  # for a pod: twice the default `restartAfter`
 # An engine that is dying answers its probes for a moment more. One that is ready after this has survived.
 SETTLE_SECONDS: Final = 10.0
-MOST_TRIES: Final = 3  # of continuations that the engine refused, or that did not match the text sent
+MAX_TRIES: Final = 3  # of continuations that the engine refused, or that did not match the text sent
 
 
 def has_same_weights(pod: Pod, kv_key: str) -> bool:

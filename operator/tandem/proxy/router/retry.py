@@ -6,7 +6,7 @@ from tandem.proxy.prefiller import UNKNOWN_PREFILL
 from tandem.proxy.relay.errors import Cause, UpstreamError
 from tandem.state import Capability, MemberState
 
-MOST_ATTEMPTS = 5
+MAX_ATTEMPTS = 5
 
 # Why an attempt failed; also the `reason` label of the retry counter.
 UNAVAILABLE = "unavailable"  # the member did not take it
@@ -79,7 +79,7 @@ class Budget:
 
     def allows(self, reasons: list[str]) -> bool:
         """`reasons` has one entry for each failed attempt of a request. Spends the credit that it grants."""
-        if len(reasons) - reasons.count(NO_ADAPTER) >= MOST_ATTEMPTS:  # cheap, and at most one for each pod
+        if len(reasons) - reasons.count(NO_ADAPTER) >= MAX_ATTEMPTS:  # cheap, and at most one for each pod
             return False
         if reasons[-1] in REPEATS_WORK:
             # The request itself may be what stalls engines, so after one it gets to meet only one more.

@@ -17,7 +17,7 @@ from tandem.proxy.router.request import RouterRequest
 from tandem.proxy.runtime import Runtime
 from tandem.state import Capability, Phase
 
-_MOST_REMEMBERED: Final = 20_000
+_MAX_REMEMBERED: Final = 20_000
 _ID_WITHIN: Final = 1024  # bytes from the start of an answer, or of its first event
 _IN_ANSWER: Final = re.compile(rb'"id": ?"(%b)"' % routes.RESPONSE_ID)
 IN_REQUEST: Final = re.compile(rb'"(%b)"' % routes.RESPONSE_ID)
@@ -66,5 +66,5 @@ class StoredResponses:
 
     def _note(self, response_id: bytes, boot: str) -> None:
         self._boots[response_id] = boot
-        if len(self._boots) > _MOST_REMEMBERED:
-            self._boots = dict(list(self._boots.items())[_MOST_REMEMBERED // 2 :])
+        if len(self._boots) > _MAX_REMEMBERED:
+            self._boots = dict(list(self._boots.items())[_MAX_REMEMBERED // 2 :])

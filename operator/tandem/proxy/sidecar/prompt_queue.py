@@ -10,7 +10,7 @@ from typing import Final
 from tandem.state import PromptWork
 
 _HALF_LIFE: Final = 120.0  # of a timing, in seconds
-_MOST_DONE: Final = 0.9  # of a prompt whose first token has not come
+_MAX_DONE: Final = 0.9  # of a prompt whose first token has not come
 
 
 class QueuedPrompt:
@@ -66,7 +66,7 @@ class PromptQueue:
         self._timed_tokens, self._timed_seconds = self._timed_tokens * kept, self._timed_seconds * kept
         self._faded_at = now
         oldest = self._oldest()
-        done = min((now - self._began) * self._speed(), oldest.tokens * _MOST_DONE) if oldest else 0.0
+        done = min((now - self._began) * self._speed(), oldest.tokens * _MAX_DONE) if oldest else 0.0
         return PromptWork(
             self._tokens - int(done), round(self._timed_tokens, 1), round(self._timed_seconds, 4)
         )

@@ -15,7 +15,7 @@ from tandem.proxy.spending import Spending, guess_tokens
 from tandem.state import DEFAULT_TENANT, Tenant, TenantUse
 
 _INTEGER: Final = re.compile(rb"-?[0-9]{1,9}")
-_MOST_ROWS: Final = 10_000
+_MAX_ROWS: Final = 10_000
 _LIMITS: Final = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 
 
@@ -56,7 +56,7 @@ class TenantLedger:
 
     def begin(self, request: SidecarRequest) -> None:
         router = request.headers.get(header_names.ROUTER, b"")[:16]
-        key = request.tenant, router if router.isalnum() and len(self._rows) < _MOST_ROWS else b""
+        key = request.tenant, router if router.isalnum() and len(self._rows) < _MAX_ROWS else b""
         request.spending = spending = self._rows.get(key) or self._rows.setdefault(key, Spending())
         request.prompt_tokens = estimate_tokens(request.body, len(request.body))
         fields = request.fields

@@ -12,7 +12,7 @@ from tandem.state import Timings
 _KEPT_TIMINGS: Final = 30  # for each size: older ones fade
 _RECENT_HALF_LIFE: Final = 20.0
 _STEP_SAMPLE_SECONDS: Final = 1.0
-_MOST_SHRINKAGE: Final = 1.5
+_MAX_SHRINKAGE: Final = 1.5
 # Routers avoid transfers that were slow, and so would never learn that they no longer are.
 _TRANSFER_LIFETIME: Final = 300.0
 
@@ -70,7 +70,7 @@ class EngineTimer:
         self._all_tokens, self._all_seconds, self._faded_at = all_tokens, all_seconds, now
         self._fade(0.5 ** (passed / _RECENT_HALF_LIFE))
         # Each stream's gaps add up to the time passed. More is a batch that has just ended, or a stall.
-        if batch and tokens and seconds <= (batch + 1) * passed * _MOST_SHRINKAGE:
+        if batch and tokens and seconds <= (batch + 1) * passed * _MAX_SHRINKAGE:
             self._steps.add(batch, seconds / tokens, now)
             self._tokens += tokens
             self._token_seconds += seconds

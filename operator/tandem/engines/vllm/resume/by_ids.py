@@ -23,7 +23,7 @@ from tandem.engines.resuming import Ask, CannotResume, Continuation, Mark, Obsta
 
 _LIMITS: Final = ("max_completion_tokens", "max_tokens")
 _COMPARED: Final = 64  # characters
-_MOST_BIASES: Final = 1024  # with more, the GPU's model runner raises an error
+_MAX_BIASES: Final = 1024  # with more, the GPU's model runner raises an error
 _PROSE: Final = re.compile(r"""[\w\s.,;:!?'"()*#=+-]*""")  # no marker is made of these alone
 _BARE_CALL: Final = re.compile(r"\s*(?:\{|\[(?![A-Z_]+\]))")
 _LONGEST_MARKER: Final = 64
@@ -96,7 +96,7 @@ def _penalties_as_bias(fields: Fields, ids: list[int]) -> Fields:
     if not (frequency or presence):
         return {}
     bias: dict[str, float] = resuming.value_of(fields, "logit_bias", dict[str, float]) or {}
-    for token, count in Counter(ids).most_common(max(_MOST_BIASES - len(bias), 0)):
+    for token, count in Counter(ids).most_common(max(_MAX_BIASES - len(bias), 0)):
         bias[str(token)] = bias.get(str(token), 0.0) - frequency * count - presence
     return {"logit_bias": raw(bias)}
 

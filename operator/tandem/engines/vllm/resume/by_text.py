@@ -5,7 +5,7 @@ from typing import Final
 import msgspec
 
 from tandem.engines import resuming
-from tandem.engines.bounded_json import MOST_ITEMS, first_items
+from tandem.engines.bounded_json import MAX_ITEMS, first_items
 from tandem.engines.fields import FALSE, Fields, raw
 from tandem.engines.resuming import Ask, CannotResume, Continuation, Obstacle, Sent
 
@@ -46,7 +46,7 @@ async def of_message(fields: Fields, sent: Sent, ask: Ask) -> Continuation:
 
 def _as_chat(fields: Fields) -> list[_Message]:
     """Anything but text fails to decode."""
-    if len(items := first_items(fields["messages"])) == MOST_ITEMS:
+    if len(items := first_items(fields["messages"])) == MAX_ITEMS:
         raise CannotResume(Obstacle.UNSUPPORTED, "the conversation has too many messages")
     messages = [msgspec.json.decode(item, type=_Message) for item in items]
     for message in messages:

@@ -11,9 +11,9 @@ from tandem.api.status import SideStatus
 from tandem.plan.latency.advice import shown
 from tandem.state import CanaryTraffic, Latencies, SideTraffic
 
-FEWEST_REQUESTS: Final = 20  # on each side
+MIN_REQUESTS: Final = 20  # on each side
 _STANDARD_ERRORS: Final = 3.0
-_FEWEST_ERRORS: Final = 3
+_MIN_ERRORS: Final = 3
 _MORE_ERRORS: Final = 0.01  # of all requests
 _SLOWER: Final = 1.5
 # Each measure's words, and the seconds by which it must differ for anyone to notice.
@@ -31,13 +31,13 @@ def total(reports: Iterable[CanaryTraffic], attempt: str) -> CanaryTraffic:
 
 
 def is_enough(traffic: CanaryTraffic) -> bool:
-    return min(traffic.stable.requests, traffic.canary.requests) >= FEWEST_REQUESTS
+    return min(traffic.stable.requests, traffic.canary.requests) >= MIN_REQUESTS
 
 
 def more_errors(traffic: CanaryTraffic) -> str:
     """Empty if it has not."""
     old, new = traffic.stable, traffic.canary
-    if new.errors < _FEWEST_ERRORS or old.requests < FEWEST_REQUESTS:
+    if new.errors < _MIN_ERRORS or old.requests < MIN_REQUESTS:
         return ""
     pooled = (old.errors + new.errors) / (old.requests + new.requests)
     error = sqrt(pooled * (1 - pooled) * (1 / old.requests + 1 / new.requests))
@@ -51,7 +51,7 @@ def slower(traffic: CanaryTraffic) -> str:
     """Empty if it is not."""
     for name, (words, noticeable) in _MEASURES.items():
         old, new = getattr(traffic.stable, name), getattr(traffic.canary, name)
-        if min(old.count, new.count) < FEWEST_REQUESTS // 2:
+        if min(old.count, new.count) < MIN_REQUESTS // 2:
             continue
         before, after = exp(_mean(old)), exp(_mean(new))
         is_sure = _mean(new) - _mean(old) > _STANDARD_ERRORS * sqrt(_uncertainty(old) + _uncertainty(new))

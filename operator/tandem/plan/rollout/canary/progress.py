@@ -60,7 +60,7 @@ def as_failed(record: CanaryStatus | None) -> CanaryStatus | None:
 
 
 def no_canary_capacity(snapshot: Snapshot, stall: Stall) -> Finding:
-    headline = f"{stall.role}: there is no room for a canary replica, and no old one can be spared"
+    headline = f"{stall.role}: there is no capacity for a canary replica, and no old one can be spared"
     fix = f"add capacity, or go on without a canary: {_promote_command(snapshot)}"
     return Finding(Level.STUCK, reasons.NO_CAPACITY, headline, fix=fix)
 
@@ -120,9 +120,9 @@ def _waiting(snapshot: Snapshot, record: CanaryStatus) -> Finding:
     if not _duration(snapshot):
         return Finding(Level.PROGRESS, reasons.AWAITING_PROMOTION, headline, fix=f"to go on, run {promote}")
     fewest = min(side.requests if side else 0 for side in (record.stable, record.canary))
-    if not _is_due(snapshot, record) or fewest >= comparison.FEWEST_REQUESTS:
+    if not _is_due(snapshot, record) or fewest >= comparison.MIN_REQUESTS:
         return Finding(Level.PROGRESS, reasons.CANARY, f"{headline}, for {_duration(snapshot):g}s")
-    headline += f", and cannot be judged until each side has had {comparison.FEWEST_REQUESTS} requests"
+    headline += f", and cannot be judged until each side has had {comparison.MIN_REQUESTS} requests"
     return Finding(Level.TROUBLE, reasons.TOO_LITTLE_TRAFFIC, headline, fix=f"send more, or run {promote}")
 
 

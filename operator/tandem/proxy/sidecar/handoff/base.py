@@ -46,7 +46,7 @@ CONNECTION_LOST: Final = "connection_lost"
 REJECTED: Final = "rejected"
 CLIENT_LEFT: Final = "client_left"
 
-_MOST_ATTEMPTS: Final = 3
+_MAX_ATTEMPTS: Final = 3
 _FAILURES_TO_BLAME: Final = 3
 
 _encode: Final = msgspec.json.encode
@@ -156,7 +156,7 @@ class Handoffs(ABC, Generic[Kind]):
         if request.attempts:
             failures = sum(attempt.failure != PREFILL_REFUSED for attempt in request.attempts)
             # What broke one engine must not break them all: a second only if there is no other way.
-            if failures > self.needs_prefill or len(request.attempts) >= _MOST_ATTEMPTS:
+            if failures > self.needs_prefill or len(request.attempts) >= _MAX_ATTEMPTS:
                 return None
             tried = [attempt.member for attempt in request.attempts if attempt.failure != CONNECTION_LOST]
         for member in request.prefills or ():

@@ -11,7 +11,7 @@ from tandem.proxy.members import Member
 from tandem.proxy.sidecar.handoff import tcp_counters
 from tandem.proxy.sidecar.handoff.tcp_counters import TcpConnection
 
-_LEAST_BYTES_PER_SECOND = 128 << 10  # far above heartbeats, and far below any link
+_MIN_BYTES_PER_SECOND = 128 << 10  # far above heartbeats, and far below any link
 # Of the time after which a transfer is called stuck:
 _WATCH_AFTER = 1 / 4
 _READ_EVERY = 1 / 8
@@ -53,6 +53,6 @@ class Inflow:
             if not (is_local or each.remote in sidecars or each.local[1] == self._own_port):
                 grown[each.remote[0]] += each.received - self._received.get(each.id, 0)
         if self._last_read is not None:
-            least = (now - self._last_read) * _LEAST_BYTES_PER_SECOND
+            least = (now - self._last_read) * _MIN_BYTES_PER_SECOND
             self._moved |= {each.address: now for each in prefills if grown[each.pool.host] >= least}
         self._received, self._last_read = {each.id: each.received for each in connections}, now

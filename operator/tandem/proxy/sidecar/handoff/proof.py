@@ -21,7 +21,7 @@ from tandem.state import Pair, Phase, Verdict
 
 log = logging.getLogger(__name__)
 
-_FEWEST_TOKENS = 64
+_MIN_TOKENS = 64
 _COMMON_TOKENS = range(256, 1000)  # in every vocabulary, and clear of the special tokens at its ends
 # Trouble with one engine is a matter for its health, and says nothing of the path.
 _INCONCLUSIVE = (base.PREFILL_REFUSED, base.EXPIRED, base.CONNECTION_LOST)
@@ -82,6 +82,6 @@ class Prover:
 
     async def _prompt_length(self, block_size: int) -> int:
         """Two blocks and a little, if the model takes that much."""
-        wanted, limit = max(2 * block_size + 8, _FEWEST_TOKENS), self._engine.wire.max_length
+        wanted, limit = max(2 * block_size + 8, _MIN_TOKENS), self._engine.wire.max_length
         longest = limit and limit.pattern.search((await self._engine.pool.fetch(limit.path))[1])
         return min(wanted, int(longest[1]) - 2) if longest else wanted

@@ -31,7 +31,7 @@ from tandem.proxy.stream import TokenStream, stream_broken
 _IDS: Final = re.compile(rb'token_ids": ?\[[\d, ]*\]')  # inside a text, the quote would be escaped
 _NO_IDS: Final = b'token_ids":null'
 _HOLD_STEP: Final = 16 << 10
-_MOST_HELD: Final = 4 << 20
+_MAX_HELD: Final = 4 << 20
 
 
 class Recording:
@@ -129,7 +129,7 @@ class Recorder(Rewriter):
         self._facts.update(step.facts)
         self._held_bytes += size
         if self._held_bytes > self._exchange.held + _HOLD_STEP and (
-            self._held_bytes > _MOST_HELD or not self._exchange.keep(self._held_bytes)
+            self._held_bytes > _MAX_HELD or not self._exchange.keep(self._held_bytes)
         ):
             self._obstacle, self._ready = Obstacle.MEMORY, len(self._events)
 
