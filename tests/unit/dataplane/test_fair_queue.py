@@ -52,6 +52,28 @@ def test_a_light_tenant_passes_a_flood():
         assert queue.run(1) == ["light"]
 
 
+@pytest.mark.parametrize("ended", [0, 4, 12])
+def test_a_light_tenant_passes_a_new_flood_whose_answers_are_shorter_than_was_guessed(ended):
+    queue, batch = Queue(), []
+    queue.wait(FLOOD, 200, prompt=7, answer=12)
+
+    def step():
+        """The oldest of a batch of 32 ends, and the next takes its place. Returns whose that is."""
+        if len(batch) == 32:
+            queue.settle(batch.pop(0), 12)
+        queue.remove(ticket := queue.first())
+        queue.serve(ticket)
+        batch.append(ticket)
+        return queue.answers[ticket][0]
+
+    for _ in range(32 + ended):
+        step()
+    for _ in range(3):
+        queue.wait(LIGHT, prompt=7, answer=12)
+        served = [step() for _ in range(40)]
+        assert "light" in served[:2]
+
+
 def test_idleness_earns_no_credit():
     queue = Queue()
     queue.wait(FLOOD, 300)

@@ -21,6 +21,7 @@ class Share:
     def __init__(self, tenant: Tenant) -> None:
         self.priority, self.weight = tenant.priority, tenant.weight
         self.counter = 0.0
+        self.unsettled = 0.0  # of the counter: the guesses for answers that still run
         self.usual_answer = _FIRST_ANSWER
         self.waiting: deque[Ticket] = deque()
         self.requests = 0  # waiting or not
@@ -37,7 +38,7 @@ class Ticket:
     def __init__(self, share: Share, prompt_tokens: int, now: float) -> None:
         self.share, self.prompt_tokens, self.arrived = share, prompt_tokens, now
         self.is_waiting = False
-        self.prepaid = -1.0  # for its answer, once it is served
+        self.prepaid = -1.0  # what the counter was charged for its answer, once it is served
 
 
 class FairQueue:
@@ -45,7 +46,7 @@ class FairQueue:
         self.length = 0
         self._shares: dict[str, Share] = {}
         self._waiting: dict[Share, None] = {}
-        self._served: dict[int, float] = {}  # by priority: the counter that was last served
+        self._served: dict[int, float] = {}  # by priority: the counter that was last served, less its guesses
 
     def ticket(self, tenant: Tenant, prompt_tokens: int, now: float) -> Ticket:
         share = self._shares.get(tenant.name)
@@ -81,15 +82,19 @@ class FairQueue:
     def serve(self, ticket: Ticket) -> None:
         """An answer's length is not known yet, so the tenant's usual one is charged for now."""
         share = ticket.share
-        self._served[share.priority] = max(share.counter, self._served.get(share.priority, 0.0))
-        ticket.prepaid = share.usual_answer
-        share.counter += (ticket.prompt_tokens + OUTPUT_COST * ticket.prepaid) / share.weight
+        # A guess may be refunded. A tenant that had been raised to it would wait until it was used up.
+        settled = share.counter - share.unsettled
+        self._served[share.priority] = max(settled, self._served.get(share.priority, 0.0))
+        ticket.prepaid = OUTPUT_COST * share.usual_answer / share.weight
+        share.unsettled += ticket.prepaid
+        share.counter += ticket.prompt_tokens / share.weight + ticket.prepaid
 
     def settle(self, ticket: Ticket, answer_tokens: int) -> None:
         share = ticket.share
         share.requests -= 1
         if ticket.prepaid >= 0:
-            share.counter += OUTPUT_COST * (answer_tokens - ticket.prepaid) / share.weight
+            share.unsettled -= ticket.prepaid
+            share.counter += OUTPUT_COST * answer_tokens / share.weight - ticket.prepaid
             share.usual_answer += (answer_tokens - share.usual_answer) * _SMOOTHING
 
     def to_displace_for(self, tenant: Tenant) -> Ticket | None:
