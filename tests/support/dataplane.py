@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -119,6 +120,18 @@ class Process:
         return any(
             v["address"] == member.address and v["reachable"] and v["state"]["phase"] == phase for v in views
         )
+
+    def await_speeds(self):
+        """As a router. It learns speeds on a tick, which has surely come by a pod's third timed report."""
+        reports = defaultdict(set)  # they differ, since timings fade
+
+        def has_three():
+            for view in self.state()["members"]:
+                if tokens := view["state"]["prompts"]["timedTokens"]:
+                    reports[view["address"]].add(tokens)
+            return any(len(seen) >= 3 for seen in reports.values())
+
+        until(has_three, f"{self.name} knowing a pod's speed")
 
     @property
     def marked(self):

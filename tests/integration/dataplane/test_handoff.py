@@ -170,6 +170,7 @@ def test_an_idle_pair_hands_off_and_decode_computes_what_would_wait_long_for_pre
     rig.start()
     router.complete(PROMPT)
     assert decode.handoffs("transferred") == 1
+    router.await_speeds()
 
     with router.send_and_stay({"prompt": "long " * 30000, "max_tokens": 1}):
         until(lambda: any(each["state"]["queuedTokens"] > 10000 for each in router.state()["members"]))

@@ -66,6 +66,7 @@ def test_short_prompts_avoid_the_pod_that_another_router_has_given_a_long_one(ri
     first, second = rig.router(), rig.router()
     rig.start()
     first.complete("timed " * 20, stream=True)
+    second.await_speeds()
     rig.enter_context(first.send_and_stay({"prompt": "long " * 3000, "stream": True}))
     busy = until(lambda: next((pod for pod in pods if pod.state()["prompts"]["queuedTokens"]), None))
     [other] = [pod for pod in pods if pod is not busy]
