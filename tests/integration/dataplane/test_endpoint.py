@@ -53,6 +53,10 @@ class Platform(contextlib.ExitStack):
         with openai.OpenAI(base_url=f"{self.front.url}/v1", api_key=key, max_retries=0) as api:
             return [model.id for model in api.models.list()]
 
+    def await_key_known(self):
+        """A service that takes over a second to answer is left out, until it has once taken the key."""
+        until(lambda: "closed" in self.listed("key-of-search"), "the endpoint knowing the key")
+
 
 @pytest.fixture
 def platform(tmp_path):
@@ -73,6 +77,7 @@ def test_each_route_goes_to_its_models_service_with_the_clients_own_key(platform
         assert front.post(body | {"model": "open"}, path).status_code == 200
     assert front.post(ASK | {"model": "closed"}).status_code == 401
     assert counted([platform.router("closed")], tenant="search")[2] == 6
+    platform.await_key_known()
     assert (platform.listed("key-of-search"), platform.listed("other")) == (["closed", "open"], ["open"])
     assert [http.get(f"{front.url}/v1/models/{name}").status_code for name in ("open", "closed")] == [
         200,
@@ -103,6 +108,7 @@ def test_a_frozen_and_flooded_service_leaves_the_other_alone(platform):
             stack.enter_context(front.send_and_stay(large))
         until(lambda: front.metric("tandem_endpoint_refusals_total", reason="queue_full"))
         answer = front.post(ASK | {"model": "closed", "user": "x" * (10 << 20)}, headers=key_of("search"))
+        platform.await_key_known()
         assert (answer.status_code, platform.listed("key-of-search")) == (200, ["closed", "open"])
 
     platform.router("open").kill()

@@ -287,6 +287,7 @@ def test_a_restarted_prefill_is_proven_again(rig):
     prefill.engine.restart()
     until(lambda: prefill.state()["boot"] != before["boot"])
     rig.settle()
+    until(lambda: before["boot"] not in [pair["boot"] for pair in decode.state()["pairs"]])  # on a tick
     assert [pair["boot"] for pair in decode.state()["pairs"]] == [prefill.state()["boot"]]
 
 

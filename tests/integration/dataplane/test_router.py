@@ -6,8 +6,9 @@ import socket
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.dataplane import events_of, http, until
+from tests.support.dataplane import events_of, http, text_of, until
 from tests.support.raw_http import Client, ScriptedEngine, whole
+from tests.support.simulator import expected_text
 
 SYSTEM = {"role": "system", "content": "You are a careful assistant. " * 40}
 CHAT = "/v1/chat/completions"
@@ -228,9 +229,13 @@ def test_one_request_id_and_the_trace_context_run_through_every_hop(rig, offered
 
 
 def test_metrics_time_each_token_and_the_sidecars_hold_the_engines_too(rig):
-    pod, router = rig.pod(), rig.router()
+    pod, router = rig.pod(token_seconds=1), rig.router()
     rig.start()
-    router.complete("hello", 10, stream=True)
+    # Tokens that are read together with the first have no gap, so the engine is slow until that has passed.
+    with router.stream({"prompt": "hello", "max_tokens": 10}) as answer:
+        pod.engine.set(token_seconds=0.002)
+        answer.read()
+    assert (answer.status_code, text_of(answer)) == (200, expected_text("hello", 10))
     for part, prefix in ((router, "tandem_router"), (pod, "tandem_sidecar")):
         until(lambda p=part, n=prefix: p.metric(f"{n}_requests_total", route="completions", status="200"))
         assert part.metric(f"{prefix}_time_to_first_token_seconds_count") == 1

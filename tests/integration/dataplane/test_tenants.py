@@ -82,6 +82,7 @@ def test_a_low_priority_that_is_passed_over_gets_429(rig, background):
     with contextlib.ExitStack() as stack:
         first, *_ = hold(stack, router, "flood", 3)
         until(lambda: pod.state()["inflight"] == 3)
+        await_known_full(pod)
         hold(stack, router, "flood", 2)
         low = background(router.post, SHORT, headers=key_of("light"))
         until(lambda: pod.state()["inflight"] == 6)
@@ -212,12 +213,14 @@ def test_the_tokens_counted_are_those_that_clients_were_told_through_a_pair(rig,
 
 
 def test_a_resumed_stream_is_counted_once(rig):
-    pods, router = [rig.pod(token_seconds=0.02), rig.pod(token_seconds=0.02)], rig.router()
+    pods, router = [rig.pod(token_seconds=0.3), rig.pod(token_seconds=0.3)], rig.router()
     rig.start()
     with router.stream({"prompt": "a b c", "max_tokens": 200}) as answer:
         lines = answer.iter_lines()
         next(lines)
-        next(pod for pod in pods if pod.state()["inflight"]).engine.kill()
+        serving, other = sorted(pods, key=lambda pod: -pod.state()["inflight"])
+        other.engine.set(token_seconds=0.02)  # the first is slow, so that it cannot finish before the kill
+        serving.engine.kill()
         assert "usage" not in "".join(lines)
     until(lambda: counted([router])[::2] == (3, 200))
     assert router.metric("tandem_router_streams_resumed_total") == 1
