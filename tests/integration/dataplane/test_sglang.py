@@ -135,8 +135,10 @@ def test_with_prefill_frozen_requests_fail_at_once_and_only_prefill_is_restarted
 
 def test_a_request_that_has_failed_two_prefills_is_retried_by_neither_router_nor_client(rig):
     fronts = [failing_on(rig, sglang(rig, "prefill"), b"poison") for _ in range(2)]
-    _, _, router = sglang(rig, "decode"), sglang(rig, "decode"), rig.router()
+    *decodes, router = sglang(rig, "decode"), sglang(rig, "decode"), rig.router()
     rig.start()
+    # One proof settles a decode pod, which may not have seen the other prefill ready yet.
+    until(lambda: all(len(http.post(f"{decode.admin}/verify").json()) == 2 for decode in decodes))
     client = rig.enter_context(openai.OpenAI(base_url=f"{router.url}/v1", api_key="none"))
     with pytest.raises(openai.InternalServerError, match="prefill answered 500: cannot do"):
         client.chat.completions.create(model=MODEL, messages=[{"role": "user", "content": "poison"}])

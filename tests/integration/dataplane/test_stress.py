@@ -78,12 +78,25 @@ def test_a_request_that_kills_engines_kills_two_with_the_openai_clients_retries(
     rig.configure(stallTimeout=600)  # so that no probe comes between
     pods, router = [rig.pod(role) for role in roles], rig.router()
     rig.start()
+    for pod, role in zip(pods, roles, strict=True):
+        if role == "decode":
+            prove_both_prefills(pod)
     for pod in pods:
         pod.engine.set(crash_on_request=True)
     with openai.OpenAI(base_url=f"{router.url}/v1", api_key="none") as api, pytest.raises(openai.APIError):
         assert api.max_retries == 2
         list(api.completions.create(model=MODEL, prompt="poison", stream=stream))
     assert sum(map(has_crashed, pods)) == 2
+
+
+def prove_both_prefills(decode):
+    """Or its sidecar may yet try one by itself, and that proof would kill an engine too."""
+
+    def verdicts():
+        return [pair["verdict"] for pair in http.post(f"{decode.admin}/verify").json()]
+
+    until(lambda: verdicts() == ["proven"] * 2)
+    verdicts()  # it queues behind any proof that the sidecar began meanwhile
 
 
 def has_crashed(pod):
