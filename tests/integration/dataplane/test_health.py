@@ -43,18 +43,21 @@ def test_a_stalled_engine_that_recovers_is_not_restarted(rig):
 
 @pytest.mark.parametrize("fault", ["frozen", "wedged"])
 def test_requests_caught_in_a_hung_engine_are_retried_elsewhere(rig, background, fault):
-    rig.configure(stallTimeout=1.5, policy="leastLoad")
+    rig.configure(policy="leastLoad")
     hung, _, router = rig.pod(), rig.pod(), rig.router()
     rig.start()
     hung.engine.set(**{fault: True})
-    for answer in [background(router.complete, f"prompt {n}", stream=n % 3 == 0) for n in range(12)]:
+    answers = [background(router.complete, f"prompt {n}", stream=n % 3 == 0) for n in range(12)]
+    until(lambda: hung.state()["inflight"])
+    rig.configure(stallTimeout=1.5)  # only now, since a stalled pod gets no request
+    for answer in answers:
         answer.result()
     assert router.metric("tandem_router_retries_total", reason="engine_fault") > 0
 
 
 @pytest.mark.parametrize("restart_after", [3, 0])
 def test_requests_with_nowhere_else_to_go_get_an_error_never_silence(rig, background, restart_after):
-    rig.configure(stallTimeout=1.5, restartAfter=restart_after, resume=False)
+    rig.configure(resume=False)
     pod, router = rig.pod(token_seconds=0.02), rig.router()
     rig.start()
     with router.stream({"prompt": "a", "max_tokens": 9999}) as stream:
@@ -62,6 +65,8 @@ def test_requests_with_nowhere_else_to_go_get_an_error_never_silence(rig, backgr
         text = next(pieces)
         pod.engine.set(frozen=True)
         waiting = background(router.post, {"prompt": "b"})
+        until(lambda: pod.state()["inflight"] == 2)
+        rig.configure(stallTimeout=1.5, restartAfter=restart_after)
         text += "".join(pieces)
     assert '"code":"stream_broken"' in events_of(text)[-1]
     assert (waiting.result().status_code, waiting.result().json()["error"]["code"]) == (502, "engine_stalled")
