@@ -35,7 +35,7 @@ def test_64_slots_each_have_the_whole_length_and_leave_threads_for_probes(rig):
     for _ in range(70):
         rig.enter_context(pod.send_and_stay({"prompt": "a", "ignore_eos": True}))
     until(lambda: busy_slots(pod) == 64)
-    assert pod.metric("llamacpp:requests_processing") == 64
+    until(lambda: pod.metric("llamacpp:requests_processing") == 64)  # after a slow step, it is an old reading
     assert http.get(f"{pod.admin}/readyz").status_code == 200
 
 
