@@ -29,6 +29,11 @@ def ask(url, tenant, model):
     return None if "Paris" in text else text
 
 
+def models(url):
+    with openai.OpenAI(base_url=f"{url}/v1", api_key=KEYS["batch"]) as api:
+        return [model.id for model in api.models.list()]
+
+
 def bug_report(namespace, name, folder):
     done = tandem(namespace, "report", name, "--file", str(folder / "report.tar.gz"))
     assert done.returncode == 0, done
@@ -47,10 +52,13 @@ def test_one_model_rolls_and_the_other_wakes_behind_one_address(namespace, tmp_p
     url = namespace.service_url("llm")
     wait_until(lambda: namespace.condition("rare", "Available").get("reason") == "ScaledToZero", "sleep", 300)
     wait_until(lambda: ask(url, "search", "chat") is None, "a first answer")
+    # Each pod gets its settings in its own time, and lists a service once that has answered within a second.
+    pods = namespace.items("pods", "tandem.dev/endpoint=llm")
+    fronts = [namespace.pod_url(pod["metadata"]["name"]) for pod in pods]
+    wait_until(lambda: all(len(models(each)) == 3 for each in fronts), "each pod to list every model")
     old = namespace.pods("chat", "decode")
 
-    with openai.OpenAI(base_url=f"{url}/v1", api_key=KEYS["batch"]) as api:
-        assert [model.id for model in api.models.list()] == ["assistant", "chat", "rare"]
+    assert models(url) == ["assistant", "chat", "rare"]
     assert (namespace.pods("rare", "decode"), health(namespace.get("tdme", "llm"))[0]) == ([], "Healthy")
     with streaming_load(url, 2, 0, ask=lambda url, _: ask(url, "batch", "assistant")) as load:
         namespace.patch("tdm", "chat", {"spec": {"model": {"maxLength": 512}}})

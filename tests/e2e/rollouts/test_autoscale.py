@@ -18,6 +18,7 @@ SPEC = {
     "prefill": {"autoscale": SCALE | {"max": 2, "targetTokens": 2000}},
     "decode": {"autoscale": SCALE | {"max": 3, "targetRequests": 4}},
     "router": {"maxHeld": 2},
+    "kv": {"transfer": {"minPromptTokens": 0}},  # or decode may take the prompts that are to queue on prefill
 }
 FEW, MANY = 2, 16
 

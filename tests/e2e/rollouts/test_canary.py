@@ -4,9 +4,11 @@ import httpx
 import pytest
 
 from sandbox.process import wait_until
+from tandem.state import ADMIN_PORT, read_router_state
 from tests.support import shared_service, specs
 from tests.support.argocd import health
 from tests.support.commands import tandem
+from tests.support.dataplane import http
 from tests.support.serving import faults, new_weights, served
 from tests.support.status import wait_event
 
@@ -31,7 +33,8 @@ def test_a_canary_holds_until_it_is_promoted_and_a_failing_one_is_rolled_back(se
     name, first = service.name, service.pods()
     with service.under_load(clients=6):
         service.edit(model=new_weights(), rollout={"canary": {"percent": 25}})
-        wait_until(lambda: canary_of(service).get("canary", {}).get("requests", 0) >= 30, "its traffic", 400)
+        # Sides are drawn at random, and with fewer requests the share would sometimes be out of range.
+        wait_until(lambda: canary_of(service).get("canary", {}).get("requests", 0) >= 80, "its traffic", 400)
 
         canary, shown = canary_of(service), tandem(namespace, "status", name).stdout
         assert (
@@ -58,23 +61,31 @@ def test_a_canary_holds_until_it_is_promoted_and_a_failing_one_is_rolled_back(se
         service.wait_ready()
 
     assert service.runs() == good
-    outcomes = [line.split()[2] for line in tandem(namespace, "history", name).stdout.splitlines()[1:5]]
+    table = tandem(namespace, "history", name).stdout.partition("\n\n")[0]
+    outcomes = [line.split()[2] for line in table.splitlines()[-4:]]  # the other test may have run first
     assert outcomes == ["Completed", "Completed", "RolledBack", "Completed"]
 
 
 def test_an_edit_of_live_adapters_restarts_nothing(service, namespace):
     url, before = namespace.service_url(service.name), service.runs()
+    routers = [namespace.pod_url(pod, ADMIN_PORT) for pod in service.pods("router")]
+
+    def adapters_seen_by(router):
+        members = read_router_state(http.get(f"{router}/state").content).members
+        return {each.state.pod: each.state.adapters for each in members}
 
     def edit(**uris):
         service.edit(model={"adapters": [{"name": name, "uri": uri} for name, uri in uris.items()]})
         service.wait_ready()
+        # Ready goes by one router's view of each pod, and a request may reach the other.
+        wait_until(lambda: adapters_seen_by(routers[0]) == adapters_seen_by(routers[1]), "both routers")
 
     def ask():
         body = {"model": "sql", "prompt": "a prompt " * 100, "max_tokens": 4}
         return httpx.post(f"{url}/v1/completions", json=body, trust_env=False, timeout=60).json()
 
     def listed():
-        return [card["id"] for card in httpx.get(f"{url}/v1/models", trust_env=False).json()["data"]]
+        return [card["id"] for card in http.get(f"{url}/v1/models").json()["data"]]
 
     with service.under_load():
         edit(sql="hf://org/sql", broken="file:///no/such/folder")

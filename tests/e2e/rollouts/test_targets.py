@@ -10,7 +10,7 @@ from tests.support.commands import tandem
 from tests.support.serving import faults, served
 from tests.support.specs import MODEL
 from tests.support.status import wait_event
-from tests.support.traffic import streaming_load
+from tests.support.traffic import streaming_load, wait_answer
 
 
 def latency(service):
@@ -29,6 +29,7 @@ def test_prefill_grows_for_the_first_token_and_a_hopeless_target_only_warns(clus
     with served(cluster, "targets", gpus=4, **spec) as service:
         service.wait_ready()
         url = service.namespace.service_url(service.name)
+        wait_answer(url)  # the Service's address works some time after its router is ready
         with streaming_load(url, 1, tokens=10) as calm:
             calm.wait_more(5)
             with streaming_load(url, 15, tokens=10) as busy:
