@@ -16,7 +16,7 @@ def test_prefill_loads_a_prompt_from_a_chained_store_and_still_hands_it_over(clu
     spec = specs.real_vllm(
         NAME,
         model={"maxLength": "auto"},
-        kv={"connectors": [FILES]},
+        kv={"connectors": [FILES], "transfer": {"minPromptTokens": 0}},  # or a late report may skip prefill
         prefill=uncached,
         decode=uncached,
         health={"stallTimeout": "2m", "restartAfter": 0},

@@ -31,7 +31,11 @@ def offloading(cluster, operator, vllm_image) -> Iterator[Namespace]:
         NAME,
         model={"maxLength": 512},
         engine={"args": ["--kv-cache-memory-bytes", str(6 * BLOCK_BYTES)]},
-        kv={"offload": {"cpu": "256Mi", "extra": plugin}, "events": {"enabled": True, "topic": "kv@smollm"}},
+        kv={
+            "offload": {"cpu": "256Mi", "extra": plugin},
+            "events": {"enabled": True, "topic": "kv@smollm"},
+            "transfer": {"minPromptTokens": 0},  # or a late report may skip prefill
+        },
         decode={"offload": disk},
         health={"stallTimeout": "2m", "restartAfter": 0},
         **restricted_recipe(),
