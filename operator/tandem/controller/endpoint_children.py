@@ -68,6 +68,8 @@ class EndpointChildren:
         writes = [
             each for each in writes if each.live is None or ownership.needs_apply(each.wanted, each.live)
         ]
+        if await self.writer.is_owner_deleted(self._resource, writes):
+            return []
         if blocker := writes and (await self._obstacle(endpoint, writes) or await self._write(writes)):
             return [blocker]
         for child in live.values():

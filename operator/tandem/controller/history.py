@@ -57,8 +57,11 @@ class HistoryKeeper:
         wanted = fill(
             "settings", metadata=metadata.child(service, name), data={history.FILE: history.written(entries)}
         )
+        write = Write(ownership.with_owner_and_hash(wanted, service), live)
+        if await self._writer.is_owner_deleted(resource, [write]):
+            return
         try:
-            await self._writer.apply(Write(ownership.with_owner_and_hash(wanted, service), live))
+            await self._writer.apply(write)
         except ClusterError as error:
             if not blockers.refused(wanted, error.status, str(error)):
                 raise

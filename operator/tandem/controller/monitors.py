@@ -40,6 +40,8 @@ class Monitors:
         # One of this name that someone else wrote takes the place of ours.
         if write.live and not (owns(resource, write.live) and ownership.needs_apply(wanted, write.live)):
             return []
+        if await self._writer.is_owner_deleted(resource, [write]):
+            return []
         try:
             await self._writer.apply(write)
         except ClusterError as error:

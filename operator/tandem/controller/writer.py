@@ -12,8 +12,18 @@ from tandem.api.status import Status
 from tandem.controller.cache import ClusterCache
 from tandem.kube import ownership
 from tandem.kube.client import Cluster, ClusterError
-from tandem.kube.kinds import CHILDREN, EVENT, INFERENCE_SERVICE, POD, Kind
-from tandem.kube.objects import Object, annotations, key_of, name_of, node_of, role_of, title
+from tandem.kube.kinds import CHILDREN, EVENT, INFERENCE_ENDPOINT, INFERENCE_SERVICE, POD, Kind
+from tandem.kube.objects import (
+    Object,
+    annotations,
+    controller_of,
+    is_deleting,
+    key_of,
+    name_of,
+    node_of,
+    role_of,
+    title,
+)
 from tandem.plan.rollout.children import Write
 from tandem.plan.status.events import Event
 from tandem.render.shared import stored_settings
@@ -40,6 +50,14 @@ class Writer:
     def __init__(self, cluster: Cluster, cache: ClusterCache) -> None:
         self._cluster = cluster
         self._cache = cache
+
+    async def is_owner_deleted(self, owner: Object, writes: Sequence[Write]) -> bool:
+        """Asks the API server if a write would make or adopt a child, since a watch can be late."""
+        if all(write.live and controller_of(write.live) for write in writes):
+            return False
+        kind = INFERENCE_ENDPOINT if owner["kind"] == INFERENCE_ENDPOINT.name else INFERENCE_SERVICE
+        fresh = await self._cluster.get(kind.path(*key_of(owner)))
+        return fresh is None or is_deleting(fresh) or fresh["metadata"]["uid"] != owner["metadata"]["uid"]
 
     async def dry_run(self, write: Write) -> Object:
         """Returns what would be stored."""

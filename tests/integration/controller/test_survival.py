@@ -8,6 +8,7 @@ import pytest
 
 from sandbox.process import wait_until
 from tests.support.rendering import manifest
+from tests.support.specs import endpoint
 from tests.support.status import event_reasons, wait_reason
 from tests.support.wiretap import refusal, watch_error
 
@@ -73,6 +74,35 @@ def test_a_service_deleted_while_the_watches_were_expired_is_forgotten(op, name,
     op.catch_up()
     assert any("inferenceservices?" in call.url and not is_watch(call) for call in op.tap.calls)
     assert not [call for call in op.tap.writes(f"/{name}") if "/status" not in call.url]
+
+
+@pytest.mark.parametrize(
+    ("plural", "child"), [("inferenceservices", "history"), ("inferenceendpoints", "settings")]
+)
+def test_no_child_is_made_again_while_its_owners_deletion_is_unseen(op, name, plural, child):
+    owner = manifest({"name": name}) if plural == "inferenceservices" else endpoint(name)
+    owner["metadata"]["finalizers"] = ["example.com/hold"]
+    op.kubectl.apply(owner)
+    wait_until(lambda: op.kubectl.get(plural, name).get("status"), "its children")
+    op.catch_up()
+    op.tap.held.clear()
+    op.tap.holds = lambda call: is_watch(call, plural)
+    op.tap.cut()
+    op.tap.is_down = False
+    wait_until(lambda: op.tap.held, "the watch to be held")
+
+    op.kubectl("delete", plural, name, "--wait=false")
+    op.tap.calls.clear()
+    op.kubectl("delete", "configmap", f"{name}-{child}")
+    wait_until(
+        lambda: op.tap.writes(f"/{name}") or any(f"{plural}/{name}" in call.url for call in op.tap.calls),
+        "a write, or a look at the owner",
+    )
+    op.tap.mend()
+    op.catch_up()
+    op.kubectl.patch(plural, name, {"metadata": {"finalizers": None}})
+
+    assert not op.tap.writes(f"/{name}-{child}")
 
 
 def test_an_error_inside_every_watch_is_survived(op, name):
