@@ -6,6 +6,7 @@ import select
 import socket
 import socketserver
 import threading
+import weakref
 from dataclasses import dataclass
 
 import h11
@@ -120,6 +121,7 @@ class ScriptedEngine(socketserver.ThreadingTCPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), None)
         self.address = f"127.0.0.1:{self.server_address[1]}"
+        self.used = weakref.WeakSet()  # connections that have had an answer
         self.reset()
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
@@ -137,10 +139,11 @@ class ScriptedEngine(socketserver.ThreadingTCPServer):
             while request := read_message(connection, h11.Connection(h11.SERVER, 1 << 20)):
                 if b"x-request-id" not in request.headers:
                     connection.sendall(whole(b"{}"))
-                    continue
-                self.requests.append(request)
-                if self.script(request, connection):
-                    return
+                else:
+                    self.requests.append(request)
+                    if self.script(request, connection):
+                        return
+                self.used.add(connection)
 
 
 def _in_front_of(rig, pod):
@@ -174,13 +177,15 @@ def failing_on(rig, pod, word):
 
 
 def hanging_up_once(rig, pod, word):
-    """Comes between a sidecar and its engine. The first request with the word reaches the engine, but
-    its connection is closed in place of the answer."""
+    """Comes between a sidecar and its engine. The first request with the word on a reused connection
+    reaches the engine, but that connection is closed in place of the answer."""
     front = _in_front_of(rig, pod)
+    front.has_hung_up = False
 
     def script(request, connection):
-        first = word in request.body and sum(word in each.body for each in front.requests) == 1
-        return _pass_on(request, pod, None if first else connection)
+        hangs_up = word in request.body and connection in front.used and not front.has_hung_up
+        front.has_hung_up |= hangs_up
+        return _pass_on(request, pod, None if hangs_up else connection)
 
     front.script = script
     return front

@@ -77,7 +77,7 @@ class Served:
         url = self.namespace.service_url(self.name)
         wait_answer(url, key)
         ask = functools.partial(stream, key=key)
-        with HandOffs(self) as seen, streaming_load(url, clients, tokens=10, ask=ask) as load:
+        with HandOffs(self) as seen, streaming_load(url, clients, tokens=10, ask=ask, most=20_000) as load:
             load.wait_more(clients)
             load.handoffs = seen.pairs
             yield load

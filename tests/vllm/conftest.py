@@ -14,7 +14,8 @@ from tests.vllm.service import LEASE, NAME, RESTART_AFTER, STALL_TIMEOUT, Servic
 def shared_namespace(cluster, operator, vllm_image) -> Iterator[Namespace]:
     with fresh_namespace(cluster, "vllm") as namespace:
         health = {"stallTimeout": f"{STALL_TIMEOUT}s", "restartAfter": f"{RESTART_AFTER}s"}
-        namespace.deploy(specs.real_vllm(NAME, health=health, kv={"transfer": {"lease": f"{LEASE}s"}}), 600)
+        transfer = {"lease": f"{LEASE}s", "minPromptTokens": 0}  # or a late report may skip prefill
+        namespace.deploy(specs.real_vllm(NAME, health=health, kv={"transfer": transfer}), 600)
         yield namespace
 
 

@@ -30,9 +30,10 @@ def test_prefill_grows_for_the_first_token_and_a_hopeless_target_only_warns(clus
         service.wait_ready()
         url = service.namespace.service_url(service.name)
         wait_answer(url)  # the Service's address works some time after its router is ready
-        with streaming_load(url, 1, tokens=10) as calm:
+        # Answers are long, since one that a starved router passes on in one piece would meet perToken.
+        with streaming_load(url, 1, tokens=40) as calm:
             calm.wait_more(5)
-            with streaming_load(url, 15, tokens=10) as busy:
+            with streaming_load(url, 15, tokens=40) as busy:
                 wait_until(lambda: service.status["prefill"]["desired"] == 2, "a second prefill replica")
                 wait_event(service.namespace, service.name, "TargetUnreachable")
                 seen = latency(service)

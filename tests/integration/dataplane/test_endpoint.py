@@ -86,7 +86,8 @@ def test_each_route_goes_to_its_models_service_with_the_clients_own_key(platform
 
     stored = front.post({"model": "closed", "input": "a"}, "/v1/responses", key_of("search")).json()["id"]
     url = f"{front.url}/v1/responses/{stored}"
-    assert (http.get(url, headers=key_of("search")).json()["id"], http.get(url).status_code) == (stored, 404)
+    found = until(lambda: http.get(url, headers=key_of("search")).json().get("id"), "an answer in a second")
+    assert (found, http.get(url).status_code) == (stored, 404)
 
 
 def test_a_service_goes_and_comes_and_its_stream_goes_on(platform):
