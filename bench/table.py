@@ -55,8 +55,8 @@ _SMALL_CHATS = Workload(
     answer=(8, 16),
 )
 _MIXED_PROMPTS = Workload(
-    chats=70,
-    seconds=70,
+    chats=50,
+    seconds=120,  # any faster, and two cores are overloaded whatever the router does
     system_prompts=1,
     think_seconds=1,
     turns=(1, 1),
